@@ -1,0 +1,198 @@
+"""An ONNX model compiled for a script: what PopART's sessions and PopTorch's executors have in common."""
+
+import functools
+import json
+import os
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import ipusim
+from popart import reporting
+from popart.dataflow import DataFlow
+from popart.devices import DeviceInfo
+from popart.enums import SyntheticDataMode
+from popart.exceptions import OutOfMemoryException, errors_as, popart_exception, popart_runtime_error
+from popart.options import SessionOptions, refuse_unsupported, set_without_effect
+from popart.synthetic import synthetic_data
+
+_PLANNER_KEYS = ("availableMemoryProportion", "partialsType")
+_ENGINE_KEYS = ("autoReport.", "debug.allowOutOfMemory")
+
+
+class CompiledModel:
+    """Compiles at construction; `prepare` is the moment at which hardware would find that the model does not fit.
+
+    `compile_options` go to `ipusim.compile`. A dict of proportions or partials is merged over those of `options`.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        device: DeviceInfo,
+        dataflow: DataFlow,
+        options: SessionOptions,
+        name: str = "inference",
+        **compile_options: Any,
+    ) -> None:
+        refuse_unsupported(options)
+        self.name = name
+        self.device = device
+        self.dataflow = dataflow
+        self.batches = dataflow.batchesPerStep()
+        self.without_effect = set_without_effect(options) + _keys_without_effect(options)
+        self._engine_options = reporting.engine_options(options.engineOptions)
+        self._synthetic_mode = options.syntheticDataMode
+        self._usage: reporting.Usage | None = None
+        for keyword, by_op_type in _planner_options(options).items():
+            if merged := by_op_type | compile_options.pop(keyword, {}):
+                compile_options[keyword] = merged
+        with errors_as():
+            self.executable = ipusim.compile(
+                model,
+                device.device,
+                outputs=dataflow.anchors(),
+                iterations=self.batches,
+                host_io=not self.is_synthetic,
+                stochastic_rounding=options.enableStochasticRounding,
+                float_checks=options.enableFloatingPointChecks,
+                **compile_options,
+            )
+
+    @property
+    def is_synthetic(self) -> bool:
+        return self._synthetic_mode is not SyntheticDataMode.Off
+
+    @functools.cached_property
+    def profile(self) -> "ipusim.Profile":
+        with errors_as():
+            return self.executable.profile()
+
+    def summary_report(self) -> str:
+        listed = f"\nOptions without effect: {', '.join(self.without_effect)}\n" if self.without_effect else ""
+        return f"{self.profile}{listed}"
+
+    def prepare(self) -> None:
+        """Writes the profiles that were asked for, then raises if hardware would."""
+        paths = reporting.report_paths(self.name, self._engine_options)
+        for path in paths:
+            self._write_profile(path)
+        if reporting.summary_is_wanted() and self._usage is None:
+            self._usage = self._new_usage()
+            reporting.summarise_at_exit(self._usage)
+        if self.device.is_hardware_like and not self.profile.fits:
+            raise OutOfMemoryException(
+                f"Out of memory in popart::Session::prepareDevice: Poplar compilation\n{self.profile.diagnosis()}",
+                self.summary_report(),
+                str(paths[0]) if paths else "",
+            )
+
+    def run(self, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """Takes arrays of shape (batches, ...), and returns each anchor as (values returned, ...).
+
+        With synthetic data the inputs are ignored. The results are computed all the same, so that tensors print.
+        """
+        if _values_are_off():
+            outputs = {
+                name: np.zeros((self.batches, *spec.shape), spec.dtype)
+                for name, spec in self.executable.outputs.items()
+            }
+        else:
+            outputs = self._compute(self._synthetic_inputs if self.is_synthetic else inputs)
+        if self._usage:
+            self._usage.runs += 1
+        return {name: self.dataflow.art(name).select(outputs[name]) for name in self.dataflow.anchors()}
+
+    def _compute(self, inputs: Mapping[str, np.ndarray]) -> Mapping[str, np.ndarray]:
+        with errors_as(popart_runtime_error):
+            if self.batches > 1:
+                return self.executable.run(dict(inputs))
+            outputs = self.executable.run({name: array[0, ...] for name, array in inputs.items()})
+        return {name: np.asarray(array)[np.newaxis] for name, array in outputs.items()}
+
+    @functools.cached_property
+    def _synthetic_inputs(self) -> dict[str, np.ndarray]:
+        random = np.random.default_rng(0)
+        return {
+            name: np.broadcast_to(
+                synthetic_data(self._synthetic_mode, tuple(spec.shape), np.dtype(spec.dtype), random),
+                (self.batches, *spec.shape),
+            )
+            for name, spec in self.executable.inputs.items()
+        }
+
+    def _write_profile(self, path: Path) -> None:
+        report = self.profile.to_dict()
+        if self.without_effect:
+            report = report | {"options_without_effect": self.without_effect}
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(json.dumps(report))
+        except OSError as error:
+            raise popart_exception(f"Cannot write the profile to '{path}': {error.strerror}.") from error
+
+    def _new_usage(self) -> reporting.Usage:
+        leading = {spec.shape[0] for spec in self.executable.inputs.values() if spec.shape}
+        return reporting.Usage(
+            name=self.name,
+            device=self.device.device.name,
+            fits=self.profile.fits,
+            seconds_per_run=self.profile.seconds,
+            micro_batches_per_run=self.batches,
+            batch_size=leading.pop() if len(leading) == 1 else None,
+            without_effect=self.without_effect,
+        )
+
+
+def _values_are_off() -> bool:
+    setting = os.environ.get("IPUSIM_VALUES", "on").lower() or "on"
+    if setting not in ("on", "off"):
+        raise popart_exception(f"IPUSIM_VALUES must be 'on' or 'off', not '{setting}'.")
+    if setting == "off":
+        _say_values_are_off()
+    return setting == "off"
+
+
+@functools.cache
+def _say_values_are_off() -> None:
+    print("ipusim: IPUSIM_VALUES=off, so nothing is computed and every output is zero.", file=sys.stderr)
+
+
+def _planner_options(options: SessionOptions) -> dict[str, dict[str, Any]]:
+    """PopART's maps of strings, as `ipusim.compile` keywords keyed by op type."""
+    matmul = dict(options.matmulOptions)
+    if options.partialsTypeMatMuls:
+        matmul["partialsType"] = options.partialsTypeMatMuls
+    proportions: dict[str, Any] = {}
+    partials: dict[str, Any] = {}
+    for op_type, chosen in {"Conv": options.convolutionOptions, "MatMul": matmul, "LSTM": options.lstmOptions}.items():
+        if "partialsType" in chosen:
+            partials[op_type] = partials_type(chosen["partialsType"])
+        if "availableMemoryProportion" in chosen:
+            proportions[op_type] = memory_proportion(chosen["availableMemoryProportion"])
+    return {"memory_proportion": proportions, "partials": partials}
+
+
+def partials_type(name: str) -> str:
+    if name.lower() not in ("half", "float"):
+        raise popart_exception(f"Bad option \"{name}\" for the partials type. Valid options are 'half' and 'float'.")
+    return name.lower()
+
+
+def memory_proportion(value: float | str) -> float:
+    try:
+        if 0 < float(value) <= 1:
+            return float(value)
+    except ValueError:
+        pass
+    raise popart_exception(f"availableMemoryProportion must be in (0,1], not {value}")
+
+
+def _keys_without_effect(options: SessionOptions) -> list[str]:
+    planner_maps = ("convolutionOptions", "matmulOptions", "lstmOptions")
+    keys = [f"{name}.{key}" for name in planner_maps for key in getattr(options, name) if key not in _PLANNER_KEYS]
+    engine = reporting.engine_options(options.engineOptions)
+    return keys + [f"engineOptions.{key}" for key in engine if not key.startswith(_ENGINE_KEYS)]

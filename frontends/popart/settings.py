@@ -1,0 +1,135 @@
+"""The small records of settings that sessions and builders take."""
+
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from popart import enums
+from popart.exceptions import OptionTypeError, UnknownOptionError
+
+
+class Settings(BaseModel):
+    """A record that checks each assignment, and takes its fields by position too, as Graphcore's bindings do."""
+
+    model_config = ConfigDict(validate_assignment=True, extra="forbid", coerce_numbers_to_str=True, defer_build=True)
+
+    def __init__(self, *args: Any, **fields: Any) -> None:
+        super().__init__()
+        if len(args) > len(type(self).model_fields):
+            raise OptionTypeError(f"{type(self).__name__} takes at most {len(type(self).model_fields)} arguments.")
+        for name, value in (*zip(self._positional_names(args), args, strict=False), *fields.items()):
+            setattr(self, name, value)
+
+    @classmethod
+    def _positional_names(cls, args: tuple[Any, ...]) -> list[str]:
+        """Overloads leave fields out, so an enum goes to the next field of its own type."""
+        free = dict(cls.model_fields)
+        names = []
+        for value in args:
+            names.append(next((name for name in free if free[name].annotation is type(value)), next(iter(free))))
+            del free[names[-1]]
+        return names
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        field = name.removeprefix("_")  # PopART marks its experimental options with an underscore.
+        if field not in type(self).model_fields:
+            import difflib
+
+            close = difflib.get_close_matches(name, type(self).model_fields, n=1)
+            hint = f" Did you mean '{close[0]}'?" if close else ""
+            raise UnknownOptionError(f"{type(self).__name__} has no option '{name}'.{hint}")
+        try:
+            super().__setattr__(field, value)
+        except ValidationError as error:
+            raise OptionTypeError(f"Bad value {value!r} for option '{name}': {error.errors()[0]['msg']}.") from None
+
+
+class CommGroup(Settings):
+    type: enums.CommGroupType = enums.CommGroupType.All
+    replicaGroupSize: int = 0
+
+
+class VariableSettings(Settings):
+    sharedVariableDomain: CommGroup = CommGroup.model_construct()
+    retrievalMode: enums.VariableRetrievalMode = enums.VariableRetrievalMode.OnePerGroup
+
+    def getSharedVariableDomain(self) -> CommGroup:
+        return self.sharedVariableDomain
+
+    def getRetrievalMode(self) -> enums.VariableRetrievalMode:
+        return self.retrievalMode
+
+
+class InputSettings(Settings):
+    tileSet: enums.TileSet = enums.TileSet.Compute
+    exchangeStrategy: enums.ExchangeStrategy = enums.ExchangeStrategy.JustInTime
+    replicatedStreamMode: enums.ReplicatedStreamMode = enums.ReplicatedStreamMode.Replicate
+
+
+class TensorLocation(Settings):
+    storage: enums.TensorStorage = enums.TensorStorage.OnChip
+    loadTileSet: enums.TileSet = enums.TileSet.Compute
+    storageTileSet: enums.TileSet = enums.TileSet.Compute
+    replicatedTensorSharding: enums.ReplicatedTensorSharding = enums.ReplicatedTensorSharding.Off
+    shardingDomain: CommGroup = CommGroup.model_construct()
+
+
+class TensorLocationSettings(Settings):
+    location: TensorLocation = TensorLocation.model_construct()
+    minElementsForOffChip: int = 2
+    minElementsForReplicatedTensorSharding: int = 8192
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, TensorLocation(value) if isinstance(value, enums.TensorStorage) else value)
+
+
+class BatchSerializationSettings(Settings):
+    factor: int = 0
+    concatOnVirtualGraphChange: bool = True
+    concatOnExecutionPhaseChange: bool = True
+    concatOnPipelineStageChange: bool = True
+    transformContext: enums.BatchSerializationTransformContext = enums.BatchSerializationTransformContext.Forward
+    method: enums.BatchSerializationMethod = enums.BatchSerializationMethod.UnrollDynamic
+    batchSchedule: enums.BatchSerializationBatchSchedule = enums.BatchSerializationBatchSchedule.Isomorphic
+
+
+class ExecutionPhaseSettings(Settings):
+    phases: int = 1
+    stages: int = 2
+    weightIOSchedule: enums.ExecutionPhaseIOSchedule = enums.ExecutionPhaseIOSchedule.Preload
+    activationIOSchedule: enums.ExecutionPhaseIOSchedule = enums.ExecutionPhaseIOSchedule.Preload
+    optimizerStateIOSchedule: enums.ExecutionPhaseIOSchedule = enums.ExecutionPhaseIOSchedule.OnDemand
+    accumulatorIOSchedule: enums.ExecutionPhaseIOSchedule = enums.ExecutionPhaseIOSchedule.Preload
+    schedule: enums.ExecutionPhaseSchedule = enums.ExecutionPhaseSchedule.Interleaving
+
+
+class AutomaticLossScalingSettings(Settings):
+    enabled: bool = False
+    toTrackTensors: list[str] | None = None
+    binEdgeLocation: float = 0.125
+    thresholdUpperCountProportion: float = 1e-7
+    updatePeriod: int = 1
+    gradientTensorTrackingMethod: enums.GradientTensorTrackingMethod = (
+        enums.GradientTensorTrackingMethod.AllNonViewChangingGradientTensors
+    )
+
+
+class AccumulateOuterFragmentSettings(Settings):
+    schedule: enums.AccumulateOuterFragmentSchedule = enums.AccumulateOuterFragmentSchedule.Serial
+    excludedVirtualGraphs: list[int] = []
+
+
+class AutodiffSettings(Settings):
+    stitchStrategy: enums.AutodiffStitchStrategy = enums.AutodiffStitchStrategy.RecomputeAllNonInputs
+
+
+class ReplicatedCollectivesSettings(Settings):
+    prepareScheduleForMergingCollectives: bool = False
+    mergeAllReduceCollectives: bool = False
+    mergeReduceScatterCollectives: bool = False
+    mergeAllGatherCollectives: bool = False
+
+
+class ExperimentalSettings(Settings):
+    customTransformApplierSettings: dict[str, list[str]] = {}
+    createHostTransferableTensorWithOffset: bool = False
