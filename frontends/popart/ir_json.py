@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from popart.tensor_info import data_type_of
+from popart.tensor_info import data_type_of, spaced
 
 # PopART's in-place ops with two operands say which one they overwrite.
 _TWO_SIDED = ("Add", "Mul", "Pow", "Atan2", "ScaledAdd")
@@ -30,5 +30,5 @@ def _op_record(op: Any) -> dict[str, Any]:
 
 
 def _tensor_record(tensor: Any, index: int) -> dict[str, str]:
-    shape = f"[{' '.join(map(str, tensor.shape))}]"
+    shape = spaced(tensor.shape)
     return {"name": tensor.name, "shape": shape, "type": data_type_of(tensor.dtype).name, "index": str(index)}

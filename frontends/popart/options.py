@@ -1,5 +1,7 @@
 """SessionOptions. Each option is modelled, has no effect on a simulator, or is refused unless left at its default."""
 
+# ruff: noqa: RUF012  (pydantic copies mutable defaults)
+
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path

@@ -43,6 +43,11 @@ def numpy_type(spelling: Any) -> np.dtype:
     return helper.tensor_dtype_to_np_dtype(onnx_type(spelling))
 
 
+def spaced(shape: Iterable[int]) -> str:
+    """A shape as PopART prints it: [2 3]."""
+    return f"[{' '.join(map(str, shape))}]"
+
+
 class TensorInfo:
     """`TensorInfo(dataType, shape)` or `TensorInfo(array)`."""
 
