@@ -1,0 +1,1 @@
+"""Model in, Program out. Start reading at `pipeline.py`."""

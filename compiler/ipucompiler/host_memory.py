@@ -1,0 +1,30 @@
+"""Refuses, before it starts, work that the host's memory cannot hold."""
+
+from collections.abc import Iterable
+
+from ipucompiler.errors import Error
+from ipucompiler.formats import held_as
+from ipucompiler.graph import Tensor
+
+_NOT_WORTH_ASKING_BYTES = 2**27
+
+
+def host_bytes(tensor: Tensor) -> int:
+    return tensor.size * held_as(tensor.dtype).itemsize
+
+
+def require(tensors: Iterable[Tensor], task: str) -> None:
+    require_bytes(sum(map(host_bytes, tensors)), task)
+
+
+def require_bytes(needed_bytes: int, task: str) -> None:
+    if needed_bytes < _NOT_WORTH_ASKING_BYTES:
+        return
+    import psutil
+
+    free_bytes = psutil.virtual_memory().available
+    if needed_bytes > free_bytes:
+        raise Error(
+            f"{task} needs about {needed_bytes / 2**30:,.1f} GiB of host memory, and {free_bytes / 2**30:,.1f} GiB"
+            " is free. Use smaller shapes, or profile without computing values."
+        )

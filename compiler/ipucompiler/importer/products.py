@@ -1,0 +1,55 @@
+"""Converters for matrix products."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from ipucompiler.builder import Builder
+from ipucompiler.graph import Tensor
+from ipucompiler.importer.nodes import Node, converter
+
+
+def matmul(b: Builder, x: Tensor, w: Tensor, **attrs: Any) -> Tensor:
+    """NumPy's matmul. Batch axes that both sides have become groups; broadcast ones fold into m or n."""
+    if not (x.rank and w.rank):
+        raise ValueError("a matrix product cannot take a scalar")
+    batch = np.broadcast_shapes(x.shape[:-2], w.shape[:-2])
+    shape = (*batch, *x.shape[-2:-1], *(w.shape[-1:] if w.rank > 1 else ()))
+    rank = len(batch)
+    x_shape = (*[1] * (rank + 2 - x.rank), *x.shape)
+    w_shape = (*[1] * (rank + 2 - max(w.rank, 2)), *w.shape, *[1] * (w.rank == 1))
+    both = [axis for axis in range(rank) if x_shape[axis] == w_shape[axis] != 1]
+    x_only = [axis for axis in range(rank) if x_shape[axis] != 1 and axis not in both]
+    w_only = [axis for axis in range(rank) if w_shape[axis] != 1 and axis not in both]
+    rows, columns = rank, rank + 1
+    x = _regroup(b, x, x_shape, [both, [*x_only, rows], [columns]])
+    w = _regroup(b, w, w_shape, [both, [rows], [*w_only, columns]])
+    result = b.op("MatMul", x, w, **attrs)
+    order, sizes = [*both, *x_only, rows, *w_only, columns], (*batch, x_shape[rows], w_shape[columns])
+    if order != sorted(order):
+        result = b.transpose(b.reshape(result, [sizes[axis] for axis in order]), np.argsort(order).tolist())
+    return b.reshape(result, shape)
+
+
+def _regroup(b: Builder, x: Tensor, shape: tuple[int, ...], groups: list[list[int]]) -> Tensor:
+    """Merge each group of axes into one. Axes in no group have size 1."""
+    order = [axis for group in groups for axis in group]
+    if order != sorted(order):
+        x = b.transpose(b.reshape(x, shape), order + [axis for axis in range(len(shape)) if axis not in order])
+    return b.reshape(x, [math.prod(shape[axis] for axis in group) for group in groups])
+
+
+@converter("MatMul")
+def matrix_product(b: Builder, node: Node) -> Tensor:
+    return matmul(b, *node.inputs)
+
+
+@converter("Gemm")
+def gemm(b: Builder, node: Node) -> Tensor:
+    x, w = (
+        b.move_axis(node.inputs[at], 0, 1) if node.attr(flag) else node.inputs[at]
+        for at, flag in enumerate(("transA", "transB"))
+    )
+    result, addend, beta = b.scale(matmul(b, x, w), node.attr("alpha", 1)), node.input(2), node.attr("beta", 1)
+    return b.add(result, b.scale(addend, beta)) if addend and beta else result

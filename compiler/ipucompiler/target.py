@@ -1,0 +1,94 @@
+"""The hardware, as data. Every figure comes from a file in configs/."""
+
+from os import PathLike
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from ipucompiler import device_files, limits
+from ipucompiler.formats import Format
+from ipucompiler.validation import Settings, validate
+
+Count = Annotated[int, Field(ge=1, le=4096)]
+Rate = Annotated[float, Field(ge=1e-3, le=1e15)]
+Amount = Annotated[int, Field(ge=0, le=10**9)]
+Seconds = Annotated[float, Field(ge=0, le=1e3)]
+
+
+class Fabric(Settings):
+    """The all-to-all exchange inside one chip."""
+
+    bytes_per_cycle: Rate
+    shared_bytes_per_cycle: Rate
+    """What each of two neighbouring tiles receives when both take the same data."""
+    latency_cycles: Amount
+    sync_cycles: Amount
+
+
+class MatrixUnit(Settings):
+    """Holds a block of in_channels x out_channels weights, and streams positions through it."""
+
+    in_channels: Count
+    out_channels: Count
+    cycles_per_position: Count
+
+    @property
+    def macs_per_cycle(self) -> float:
+        return self.in_channels * self.out_channels / self.cycles_per_position
+
+
+class MatrixUnits(Settings):
+    """The matrix unit in each of its modes, named for the formats of the inputs and the partials."""
+
+    float_float: MatrixUnit
+    half_float: MatrixUnit
+    half_half: MatrixUnit
+    quarter_half: MatrixUnit | None = None
+
+    def mode(self, inputs: Format, partials: Format) -> MatrixUnit | None:
+        return getattr(self, f"{inputs}_{partials}", None)
+
+
+class CodeSizes(Settings):
+    """What the program itself takes of each tile's memory."""
+
+    base_bytes: Amount
+    codelet_bytes: Amount
+    vertex_bytes: Amount
+    exchange_bytes: Amount
+    message_bytes: Amount
+
+
+class HostLink(Settings):
+    bytes_per_second: Rate
+    latency_seconds: Seconds
+
+
+class Device(Settings):
+    """One or more identical chips."""
+
+    name: str
+    description: str = ""
+    num_ipus: Annotated[int, Field(ge=1, le=limits.IPUS)] = 1
+    tiles_per_ipu: Annotated[int, Field(ge=1, le=limits.TILES_PER_IPU)]
+    tile_bytes: Annotated[int, Field(ge=1, le=2**40)]
+    clock_hz: Annotated[float, Field(ge=1e3, le=1e13)]
+    workers: Count
+    exchange: Fabric
+    matrix_unit: MatrixUnits
+    code: CodeSizes
+    host: HostLink
+
+    @classmethod
+    def load(cls, source: "str | PathLike[str] | Device" = "mk2", /, **overrides: Any) -> "Device":
+        """Load a built-in name or a TOML file. Overrides may be dotted: `**{"exchange.sync_cycles": 90}`."""
+        if isinstance(source, Device):
+            figures, label = source.model_dump(), source.name
+        else:
+            figures, label = device_files.read(source), str(source)
+        return validate(cls, device_files.override(figures, overrides), f"device {label!r}")
+
+    def peak_flops(self, inputs: Format, partials: Format) -> float | None:
+        """One chip's peak in this mode, counting a multiply and an add as two; None if it lacks the mode."""
+        unit = self.matrix_unit.mode(inputs, partials)
+        return 2 * unit.macs_per_cycle * self.tiles_per_ipu * self.clock_hz if unit else None

@@ -1,0 +1,1 @@
+"""Turns an inference graph into a training step."""

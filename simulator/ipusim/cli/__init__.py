@@ -1,0 +1,30 @@
+"""The command line. Each command has a module, which imports what it needs only when it runs."""
+
+import sys
+
+import typer
+
+from ipucompiler.errors import Error, printable
+from ipusim.cli.devices import devices
+from ipusim.cli.run import run
+
+BAD_INPUT = 2
+
+app = typer.Typer(
+    help="Does a model fit on an IPU, how fast does it run, and why? An approximate model of the chip.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in run, devices:
+    app.command()(command)
+
+
+def main() -> None:
+    try:
+        app(prog_name="ipusim")
+    except Error as error:
+        print(f"error: {printable(str(error))}", file=sys.stderr)
+        sys.exit(BAD_INPUT)

@@ -1,0 +1,93 @@
+"""`ipusim run`"""
+
+import warnings
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from typer import Option
+
+from ipucompiler.errors import Error, suggest
+from ipusim import files
+from ipusim.cli.flags import CompileFlags, ModelName, pairs, with_compile_flags, working
+
+if TYPE_CHECKING:
+    from ipucompiler.graph import Graph
+
+DOES_NOT_FIT = 3
+
+
+def _file(help: str) -> typer.models.OptionInfo:
+    return Option(help=help, metavar="FILE", show_default=False)
+
+
+@with_compile_flags
+def run(
+    model: ModelName,
+    flags: CompileFlags,
+    inputs: Annotated[Path | None, _file("Compute the outputs for the arrays in this .npz file.")] = None,
+    outputs: Annotated[Path | None, _file("Write the outputs to this .npz file.")] = None,
+    tile_exact: Annotated[bool, Option("--tile-exact", help="Compute tile by tile, checking the plans.")] = False,
+    json: Annotated[str | None, _file("Write the profile as JSON; with -, to standard output.")] = None,
+    trace: Annotated[Path | None, _file("Write the timeline as a Chrome trace, for Perfetto.")] = None,
+    dump_graph: Annotated[
+        list[str] | None, Option(help="Write the graph after a pass, as .dot or .json.", metavar="PASS=FILE")
+    ] = None,
+) -> None:
+    """Say whether a model fits, how fast it runs and why; on request, compute its outputs.
+
+    Exit status: 0 done, 2 bad input, 3 does not fit (every report is still written).
+    """
+    from rich.console import Console
+
+    from ipusim import DoesNotFitWarning
+    from ipusim.cli.arrays import read_arrays, write_arrays
+    from ipusim.reports.terminal import report
+
+    dumps = GraphDumps(pairs(dump_graph, "--dump-graph"))
+    for path in filter(None, (outputs, trace, json != "-" and json, *dumps.paths.values())):
+        files.check_writable(path)
+    if inputs and not outputs:
+        raise Error("--inputs needs --outputs FILE, to say where the results go.")
+    arrays = read_arrays(inputs) if inputs else {}
+
+    with working("Compiling"):
+        executable = flags.compile(model, on_pass=dumps.observe)
+        profile = executable.profile()
+    if outputs:
+        with working("Computing values"), warnings.catch_warnings(action="ignore", category=DoesNotFitWarning):
+            write_arrays(outputs, executable.run(arrays, tile_exact=tile_exact))
+
+    dumps.write()
+    if trace:
+        profile.save_trace(trace)
+    if json == "-":
+        print(profile.to_json())
+    else:
+        if json:
+            profile.save(json)
+        Console().print(report(profile.data))
+    if not profile.fits:
+        raise typer.Exit(DOES_NOT_FIT)
+
+
+class GraphDumps:
+    """Keeps the text of the graph after the passes that the user named, until the compilation has succeeded."""
+
+    def __init__(self, paths: dict[str, str]) -> None:
+        from ipucompiler.passes import PASSES
+
+        self.paths = paths
+        self.texts: dict[str, str] = {}
+        for name in paths.keys() - {"import", *PASSES}:
+            raise Error(f"there is no pass {name!r}. {suggest(name, ['import', *PASSES])}")
+
+    def observe(self, name: str, graph: "Graph") -> None:
+        from ipucompiler.graph_export import to_dot, to_json
+
+        if path := self.paths.get(name):
+            self.texts[path] = to_json(graph) if path.endswith(".json") else to_dot(graph)
+
+    def write(self) -> None:
+        for path, text in self.texts.items():
+            files.write_text(path, text)

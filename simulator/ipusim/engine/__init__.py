@@ -1,0 +1,1 @@
+"""The discrete-event engine. It knows Programs and targets, and no op."""

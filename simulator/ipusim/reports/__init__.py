@@ -1,0 +1,1 @@
+"""A profile, shown to people."""

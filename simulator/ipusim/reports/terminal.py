@@ -1,0 +1,96 @@
+"""The one-screen report."""
+
+import io
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from rich.console import Console, Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from ipucompiler.errors import printable
+from ipusim.reports import words
+
+_BAR_CELLS = 40
+_DEAREST_OPS = 5
+# Each part has its own character as well as its colour, so the bars also read in a log file.
+_MARKS = [("#", "blue"), ("=", "yellow"), ("+", "magenta"), ("o", "cyan"), ("~", "green"), ("-", "white")]
+
+
+def report(profile: dict[str, Any]) -> RenderableType:
+    facts = Table.grid(padding=(0, 2))
+    facts.add_column(style="bold", no_wrap=True)
+    facts.add_column()
+    for label, value in _facts(profile):
+        facts.add_row(label, value if isinstance(value, Text) else Text(value))
+    notes = [Text(f"Note: {note}", style="yellow") for note in words.notes(profile)]
+    return Group(_verdict(profile), facts, Text(), _dearest_ops(profile), *notes)
+
+
+def plain_text(profile: dict[str, Any]) -> str:
+    text = io.StringIO()
+    Console(file=text, width=110, color_system=None, force_jupyter=False).print(report(profile))
+    return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
+
+
+def _verdict(profile: dict[str, Any]) -> Text:
+    device = profile["device"]
+    chips = f"{device['num_ipus']} x " * (device["num_ipus"] > 1)
+    return Text.assemble(
+        printable(f"{profile['model']} on {device['name']} "),
+        f"({chips}{device['tiles_per_ipu']:,} tiles at {device['clock_hz'] / 1e9:g} GHz): ",
+        ("fits", "bold green") if profile["memory"]["fits"] else ("does not fit", "bold red"),
+    )
+
+
+def _facts(profile: dict[str, Any]) -> Iterator[tuple[str, Text | str]]:
+    cycles, memory, capacity = dict(profile["cycles"]), profile["memory"], profile["device"]["tile_bytes"]
+    total, worst = cycles.pop("total"), memory["worst_tile"]
+    count = profile["micro_batches"] * profile["replicas"]
+    yield (
+        "Time",
+        f"{words.duration(profile['seconds'])} ({total:,} cycles) for {count:,} micro-batch{'es' * (count > 1)}",
+    )
+    yield (
+        "Throughput",
+        f"{words.rate(profile['micro_batches_per_second'])} micro-batches/s,"
+        f" {profile['flops_per_second'] / 1e12:.3g} TFLOP/s, {profile['share_of_peak']:.0%} of peak",
+    )
+    yield "Cycles", _bar(cycles, total)
+    yield "", _legend({name: f"{spent / total:.0%}" if spent else "" for name, spent in cycles.items()})
+    used = memory["max_tile_bytes"]
+    yield "Memory", _bar(worst["bytes_by_kind"], max(capacity, used)) + f" {words.size(used)} of {words.size(capacity)}"
+    yield "", _legend({name: words.size(size) for name, size in worst["bytes_by_kind"].items()})
+    yield "Worst tile", f"tile {worst['tile']} of IPU {worst['ipu']}, at {printable(worst['peak_op'])}"
+    if worst["largest"]:
+        yield "Largest", ", ".join(f"{printable(x['name'])} {words.size(x['bytes'])}" for x in worst["largest"][:3])
+    if advice := words.advice(profile):
+        yield "Advice", advice
+
+
+def _bar(parts: Mapping[str, float], whole: float) -> Text:
+    bar, filled = Text("["), 0.0
+    for amount, (mark, colour) in zip(parts.values(), _MARKS, strict=False):
+        start, filled = filled, filled + _BAR_CELLS * amount / max(whole, 1)
+        bar.append(mark * (round(filled) - round(start)), colour)
+    return bar + "." * (_BAR_CELLS - round(filled)) + "]"
+
+
+def _legend(parts: Mapping[str, str]) -> Text:
+    entries = zip(parts.items(), _MARKS, strict=False)
+    return Text("  ").join(
+        Text.assemble(mark, f" {words.kind(name)} {amount}") for (name, amount), mark in entries if amount
+    )
+
+
+def _dearest_ops(profile: dict[str, Any]) -> Table:
+    table = Table(box=None, pad_edge=False, header_style="bold")
+    table.add_column("Dearest ops", max_width=28, no_wrap=True)
+    table.add_column("type", max_width=20, no_wrap=True)
+    for heading in "cycles", "temporary":
+        table.add_column(heading, justify="right", no_wrap=True)
+    table.add_column("plan")
+    for op in sorted(profile["ops"], key=lambda op: -op["cycles"])[:_DEAREST_OPS]:
+        cells = op["name"], op["type"], f"{op['cycles']:,}", words.size(op["temp_bytes"]), words.plan(op)
+        table.add_row(*(Text(printable(cell)) for cell in cells))
+    return table

@@ -1,0 +1,1 @@
+"""Computes a Program's outputs, on whole tensors or tile by tile."""

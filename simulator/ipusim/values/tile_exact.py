@@ -1,0 +1,144 @@
+"""Runs the Program's own steps on separate tile memories, and checks them against what was charged."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+
+from ipucompiler.arithmetic import Arithmetic
+from ipucompiler.formats import held_as
+from ipucompiler.graph import Graph, Op, Tensor
+from ipucompiler.ops.registry import apply
+from ipucompiler.program import Buffer, Compute, Exchange, Placed, Program, Step, View, WholeCompute
+from ipusim.values.tile_store import BrokenPlan, Scattered, exchange
+from ipusim.values.whole import ReadSource
+
+
+class TileMachine:
+    """One replica, for one micro-batch or update. Any disagreement with the profile raises BrokenPlan."""
+
+    def __init__(self, read_source: ReadSource, arithmetic: Arithmetic, program: Program) -> None:
+        self.read_source = read_source
+        self.arithmetic = arithmetic
+        self.program = program
+        self.store: dict[Placed, Scattered] = {}
+        self._sources = {
+            placed: tensor for tensor, placed in program.lowered.placed.items() if not tensor.producer or tensor.load
+        }
+        self._assigned: dict[Tensor, np.ndarray] = {}
+        self._held: dict[Buffer, np.ndarray] = {}
+        self._held_bytes = np.zeros((len(program.memory), program.device.tiles_per_ipu), np.int64)
+        self._users: dict[Buffer, list[Placed]] = defaultdict(list)
+        self._ipu_of: dict[Buffer, int] = {}
+        self._freed_after: dict[Step, list[Buffer]] = defaultdict(list)
+        for ipu, memory in enumerate(program.memory):
+            for buffer, (_, last) in memory.lifetimes.items():
+                self._ipu_of[buffer] = ipu
+                self._freed_after[memory.steps[last]].append(buffer)
+
+    def read(self, tensor: Tensor) -> np.ndarray:
+        if tensor in self._assigned:
+            return self._assigned[tensor]
+        return self._whole(self.program.lowered.placed[tensor])
+
+    def execute(self, op: Op) -> None:
+        for step in self.program.lowered.steps[op]:
+            self.run_step(step)
+            if op.type == "Assign" and self.program.lowered.placed[op.output] in step.writes:
+                self._assigned[op.output] = self.read(op.output)
+            for buffer in self._freed_after.get(step, ()):
+                self._free(buffer)
+
+    def run_step(self, step: Step) -> None:
+        """Loops and branches are driven by their op's kernel, which the WholeCompute after them calls."""
+        if isinstance(step, Compute):
+            self._compute(step)
+        elif isinstance(step, Exchange):
+            self._exchange(step)
+        elif isinstance(step, View):
+            self._view(step)
+        elif isinstance(step, WholeCompute):
+            self._compute_whole(step)
+
+    def _exchange(self, step: Exchange) -> None:
+        sent_bytes = received_bytes = np.zeros_like(step.sent_bytes)
+        for source, need, destination in zip(step.reads, step.needs, step.writes, strict=True):
+            copies, sent, received = exchange(self._get(source), need, destination)
+            self._put(copies)
+            sent_bytes = sent_bytes + sent * source.element_bytes
+            received_bytes = received_bytes + received * source.element_bytes
+        if not (np.array_equal(sent_bytes, step.sent_bytes) and np.array_equal(received_bytes, step.received_bytes)):
+            raise BrokenPlan(f"{step.op and step.op.origin} moved other bytes than it was charged for")
+
+    def _compute(self, step: Compute) -> None:
+        [result] = step.writes
+        layout, operands = result.layout, []
+        for placed in step.reads:
+            if placed.immediate:
+                operands.append([self.read_source(placed.immediate)] * len(layout))
+            elif np.array_equal(placed.layout.tile, layout.tile):
+                operands.append(self._get(placed).pieces)
+            else:
+                raise BrokenPlan(f"a {step.codelet} vertex reads another tile's memory")
+        pieces = []
+        for box, extents in enumerate(layout.extents.T.tolist()):
+            if 0 in extents:
+                pieces.append(np.empty(extents, held_as(result.dtype)))
+            else:
+                piece = step.kernel(box, *(operand[box] for operand in operands))
+                pieces.append(self.arithmetic.settle(piece, result.dtype).reshape(extents))
+        if step.in_place:
+            # Whatever else looked at this memory is gone, so reading it later is caught.
+            for buffer in result.buffers:
+                self._free(buffer)
+        self._put(Scattered(result, pieces))
+
+    def _view(self, step: View) -> None:
+        [result] = step.writes
+        wholes, owners = zip(*(self._get(source).assemble() for source in step.reads), strict=True)
+        layout, owner = result.layout, step.kernel(*owners)
+        if any((owner[layout.region(box)] != tile).any() for box, tile in enumerate(layout.tile)):
+            raise BrokenPlan(f"a view in {step.op and step.op.origin} would move data between tiles")
+        self._put(Scattered.cut(result, step.kernel(*wholes)))
+
+    def _compute_whole(self, step: WholeCompute) -> None:
+        assert step.op
+        results = apply(step.op, [self._whole(placed) for placed in step.reads], self.arithmetic, self._run_body)
+        for placed, whole in zip(step.writes, results, strict=True):
+            self._put(Scattered.cut(placed, whole))
+
+    def _run_body(self, body: Graph, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+        given = dict(zip(body.inputs.values(), arrays, strict=True))
+        inner = TileMachine(lambda x: given[x] if x in given else self.read_source(x), self.arithmetic, self.program)
+        inner._sources |= {self.program.lowered.placed[tensor]: tensor for tensor in given}
+        for op in body.ops:
+            inner.execute(op)
+        return [inner.read(tensor) for tensor in body.outputs.values()]
+
+    def _whole(self, placed: Placed) -> np.ndarray:
+        return self.read_source(placed.immediate) if placed.immediate else self._get(placed).assemble()[0]
+
+    def _get(self, placed: Placed) -> Scattered:
+        if placed in self._sources:
+            self._put(Scattered.cut(placed, self.read_source(self._sources.pop(placed))))
+        if placed not in self.store:
+            raise BrokenPlan(f"{[buffer.name for buffer in placed.buffers]} is read after it was freed or overwritten")
+        return self.store[placed]
+
+    def _put(self, scattered: Scattered) -> None:
+        self.store[scattered.placed] = scattered
+        for buffer in scattered.placed.buffers:
+            self._users[buffer].append(scattered.placed)
+            if buffer not in self._held:
+                ipu, self._held[buffer] = self._ipu_of[buffer], scattered.held_bytes()
+                self._held_bytes[ipu] += self._held[buffer]
+                memory = self.program.memory[ipu]
+                over_peak = self._held_bytes[ipu] > memory.peak_bytes - memory.code_bytes
+                if (over_peak | (self._held[buffer] > buffer.bytes)).any():
+                    raise BrokenPlan(f"with {buffer.name!r}, a tile holds more than it was charged for")
+
+    def _free(self, buffer: Buffer) -> None:
+        if buffer in self._held:
+            self._held_bytes[self._ipu_of[buffer]] -= self._held.pop(buffer)
+        for placed in self._users.pop(buffer, ()):
+            self.store.pop(placed, None)
