@@ -1,0 +1,108 @@
+"""Turns what the trace recorded into the ONNX node attributes that the compiler reads."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+import onnx_ir as ir
+
+from poptorch._tracing import CONTEXT_KEY, MARKER_DOMAIN, Context, Trace
+from poptorch.errors import Error
+from poptorch.strategies import Location
+
+PROPORTION = "__available_memory"
+_CONVOLUTIONS = {"Conv", "ConvTranspose"}
+_PLANNED = {"MatMul", "Gemm", "Einsum", "LSTM", "GRU", "RNN"} | {
+    f"{verb}{form}" for verb in ("Gather", "Scatter") for form in ("", "Elements", "ND")
+}
+_VIEWS = {"Identity", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten", "Cast"}
+_SEARCH_DEPTH = 2
+
+
+def context_of(node: ir.Node, contexts: Sequence[Context]) -> Context:
+    return contexts[int(node.metadata_props.get(CONTEXT_KEY, 0))]
+
+
+def annotate(graph: ir.Graph, trace: Trace) -> None:
+    _remove_unused(graph)
+    _apply_multi_convs(graph, trace.contexts)
+    for marker in [node for node in graph if (node.domain, node.op_type) == (MARKER_DOMAIN, "AvailableMemory")]:
+        _apply_proportion(graph, marker, trace.contexts)
+    location = Location()
+    for node in graph:
+        context = context_of(node, trace.contexts)
+        for name, _ in context.attributes:
+            node.attributes.add(ir.AttrStrings(name, [entry for key, entry in context.attributes if key == name]))
+        if trace.blocks:
+            if context.location is None and node.op_type not in _VIEWS:
+                raise Error(f"No active Block for a {node.op_type} op: once a Block has ended, ops need a new one.")
+            location = context.location or location
+            _locate(node, location)
+
+
+def _remove_unused(graph: ir.Graph) -> None:
+    for node in reversed(graph):
+        is_needed = node.op_type in ("PrintTensor", "EndLoop", "EndIf")
+        if not is_needed and not any(value.uses() or value.is_graph_output() for value in node.outputs):
+            graph.remove(node, safe=True)
+    for name in [name for name, value in graph.initializers.items() if not (value.uses() or value.is_graph_output())]:
+        del graph.initializers[name]
+
+
+def _locate(node: ir.Node, location: Location) -> None:
+    node.attributes.add(ir.AttrInt64("__ipu_number", location.ipu))
+    if location.phase is None:
+        node.attributes.add(ir.AttrInt64("__pipeline_stage", location.stage))
+    else:
+        node.attributes.add(ir.AttrInt64("__execution_phase", location.phase))
+
+
+def _apply_multi_convs(graph: ir.Graph, contexts: Sequence[Context]) -> None:
+    members = defaultdict(list)
+    for node in graph:
+        if node.op_type in _CONVOLUTIONS:
+            members[context_of(node, contexts).multi_conv].append(node)
+    for scope in {context.multi_conv for context in contexts} - {None}:
+        if not (nodes := members[scope]):
+            raise Error("Unexpected end_multi_conv, is the poptorch.MultiConv scope empty?")
+        for name, setting in ((PROPORTION, scope.proportions), ("__partials_type", scope.partials)):
+            values = setting if isinstance(setting, list) else [setting] * len(nodes)
+            if len(values) != len(nodes):
+                raise Error(f"A MultiConv has {len(nodes)} convolutions, but a list of {len(values)} settings.")
+            for node, value in zip(nodes, values, strict=True):
+                if value is not None:
+                    node.attributes.add(ir.convenience.convert_attribute(name, value))
+
+
+def _apply_proportion(graph: ir.Graph, marker: ir.Node, contexts: Sequence[Context]) -> None:
+    marked = marker.inputs[0]
+    assert marked is not None
+    if producer := marked.producer():
+        for node in _planned_ops(producer, contexts):
+            node.attributes.add(ir.AttrFloat32(PROPORTION, marker.attributes["proportion"].as_float()))
+    marker.outputs[0].replace_all_uses_with(marked, replace_graph_outputs=True)
+    graph.remove(marker, safe=True)
+
+
+def _planned_ops(producer: ir.Node, contexts: Sequence[Context]) -> list[ir.Node]:
+    """The nearest planned op that no earlier call has claimed, which is how a bias add is passed over."""
+    nearest = next(_through_views(producer), producer)
+    if nearest.op_type in _CONVOLUTIONS:
+        return [nearest]
+    level = [nearest]
+    for _ in range(_SEARCH_DEPTH + 1):
+        for node in level:
+            if serial := context_of(node, contexts).serial_matmul:
+                parts = (other for other in node.graph or () if context_of(other, contexts).serial_matmul == serial)
+                return [part for part in parts if part.op_type in _PLANNED]
+            if node.op_type in _PLANNED and PROPORTION not in node.attributes:
+                return [node]
+        level = [found for node in level for before in node.predecessors() for found in _through_views(before)]
+    return [nearest]
+
+
+def _through_views(node: ir.Node | None) -> Iterator[ir.Node]:
+    """Yields the op that computed the values which `node` passes on, if there is one."""
+    while node is not None and node.op_type in _VIEWS and node.inputs[0] is not None:
+        node = node.inputs[0].producer()
+    if node is not None:
+        yield node

@@ -1,0 +1,171 @@
+"""Captures a torch module as an ONNX graph.
+
+`torch.export` sees a function of flat tensors: the module's weights are passed in like its inputs. So they keep their
+own names, the exporter never reads their values, and a buffer that is changed in place shows up as an output.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+import torch
+
+from poptorch import _annotations, _exporter, _graph_text, _naming, _regions, _trees
+from poptorch._arguments import Signature
+from poptorch._captured import Captured, module_state
+from poptorch._device_semantics import DeviceSemantics
+from poptorch._logging import TRACE, logger
+from poptorch._tensors import check_supported, traced_type
+from poptorch._tracing import Trace, module_scopes
+from poptorch._trees import Branch, Tree
+from poptorch.errors import Error, UsageError
+from poptorch.options import Options
+
+
+@dataclass
+class _Call:
+    """One call of the user's module, as a function of its flat weights and inputs."""
+
+    module: torch.nn.Module
+    state_names: list[str]
+    arguments: Branch
+    positional_count: int
+    keywords: list[str]
+    has_module_scopes: bool
+    results: Tree | None = None
+
+    def run(self, trace: Trace, tensors: tuple[torch.Tensor, ...]) -> list[torch.Tensor]:
+        given = dict(zip(self.state_names, tensors, strict=False))
+        arguments = _trees.unflatten(self.arguments, iter(tensors[len(given) :]))
+        args = tuple(arguments.values())[: self.positional_count]
+        kwargs = {name: arguments[name] for name in self.keywords}
+        state = dict(given)
+        with (
+            trace.running(),
+            module_scopes(trace, self.module) if self.has_module_scopes else contextlib.nullcontext(),
+            _attributes_restored(self.module),
+            DeviceSemantics(),
+        ):
+            results = torch.func.functional_call(self.module, state, args, kwargs)
+            self.results, outputs = _trees.flatten(results)
+        for name, tensor in given.items():
+            if state[name] is not tensor:
+                raise Error(_replaced_message(name, state[name]))
+        return [*outputs, *trace.kept]
+
+
+def _replaced_message(name: str, replacement: Any) -> str:
+    if not isinstance(replacement, torch.Tensor):
+        return f"Buffer {name} is removed from the model when calling the forward method."
+    return (
+        f"Buffer {name} is reassigned within the forward method. This is not supported in PopTorch. "
+        f"Consider using self.{name}.copy_(src) to copy data from a source tensor."
+    )
+
+
+@contextlib.contextmanager
+def _attributes_restored(model: torch.nn.Module) -> Iterator[None]:
+    """Tensors that `forward` stores on a module hold no values, and would break its next run in plain torch."""
+    stores = [store for module in model.modules() for store in (vars(module), module._buffers)]
+    before = [dict(store) for store in stores]
+    try:
+        yield
+    finally:
+        for store, old in zip(stores, before, strict=True):
+            for key, value in list(store.items()):
+                if value is not old.get(key) and _trees.flatten(value)[1]:
+                    if key in old:
+                        store[key] = old[key]
+                    else:
+                        del store[key]
+
+
+def capture(module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], options: Options) -> Captured:
+    signature = Signature.of(module.forward)
+    arguments, tensors = _trees.flatten(signature.bind(args, kwargs))
+    assert isinstance(arguments, Branch)
+    input_names = [name.removeprefix("*") for name, _ in _trees.named_leaves(arguments, "")]
+    state = module_state(module)
+    for name, tensor in (*state.items(), *zip(input_names, tensors, strict=True)):
+        check_supported(name, tensor)
+    if any(tensor.requires_grad for tensor in tensors):
+        logger.warning(
+            "Input tensor has requires_grad=True set. "
+            "This tensor will be detached because backward pass via inputs is not supported."
+        )
+    shapes = [tensor.shape for tensor in state.values()] + [_micro_batch_shape(t.shape, options) for t in tensors]
+    examples = tuple(
+        torch.empty(shape, dtype=traced_type(tensor.dtype))
+        for shape, tensor in zip(shapes, [*state.values(), *tensors], strict=True)
+    )
+    call = _Call(module, list(state), arguments, len(args), list(kwargs), options.module_namescope)
+    try:
+        trace, model, changed = _export(call, examples, options, unroll_loops=False)
+    except _regions.Escape:
+        logger.info("A for_loop changes a tensor that is not one of its inputs, so loops are unrolled.")
+        trace, model, changed = _export(call, examples, options, unroll_loops=True)
+
+    graph = model.graph
+    _naming.give_names(graph, [*state, *input_names], trace.contexts)
+    if logger.isEnabledFor(TRACE):
+        logger.log(TRACE, "Graph before lowering to PopART:\n%s", _graph_text.graph_text(graph))
+    sources = [str(value.name) for value in graph.inputs]
+    outputs = [str(value.name) for value in graph.outputs]
+    assert call.results is not None
+    multi_convs = {context.multi_conv for context in trace.contexts} - {None}
+    return Captured(
+        model=_to_proto(model),
+        signature=signature,
+        arguments=arguments,
+        results=call.results,
+        weights=sources[: len(state)],
+        inputs=sources[len(state) :],
+        outputs=outputs[len(changed) :],
+        updates={sources[index]: output for index, output in zip(changed, outputs, strict=False)},
+        num_ipus=1 + max((location.ipu for location in trace.blocks.values()), default=0),
+        without_effect=sorted({name for scope in multi_convs for name in scope.without_effect}),
+    )
+
+
+def _export(
+    call: _Call, examples: tuple[torch.Tensor, ...], options: Options, unroll_loops: bool
+) -> tuple[Trace, ir.Model, list[int]]:
+    """The graph's first outputs are the new values of the examples whose indices are returned."""
+    trace = Trace(options._execution_strategy, unroll_loops)
+    program = _exporter.export(lambda *tensors: call.run(trace, tensors), examples)
+    _regions.check_writes(program.graph, trace.contexts)
+    model, changed = _exporter.to_onnx(program)
+    for _ in trace.kept:
+        model.graph.outputs.pop()
+    _annotations.annotate(model.graph, trace)
+    _regions.cut_out(model.graph, trace.contexts)
+    return trace, model, changed
+
+
+def _to_proto(model: ir.Model) -> onnx.ModelProto:
+    """Without the exporter's notes, which hold stack traces with the paths of the user's files."""
+    model.graph.metadata_props.clear()
+    for value in (*model.graph.inputs, *model.graph.initializers.values()):
+        value.metadata_props.clear()
+    for node in model.graph.all_nodes():
+        for holder in (node, *node.outputs):
+            holder.metadata_props.clear()
+    return ir.to_proto(model)
+
+
+def _micro_batch_shape(shape: torch.Size, options: Options) -> torch.Size:
+    count = options.micro_batches
+    if count == 1:
+        return shape
+    if not shape or shape[0] % count:
+        raise UsageError(
+            f"Invalid batch dimension: In the input {shape}, the batch dimension ({shape[0] if shape else 'none'}) "
+            f"must be a multiple of Options.deviceIterations({options.device_iterations}) * "
+            f"Options.replicationFactor({options.replication_factor}) * "
+            f"Options.Training.gradientAccumulation({options.Training.gradient_accumulation}) = {count}, "
+            "because each call is split into that many micro-batches. poptorch.DataLoader makes such batches."
+        )
+    return torch.Size([shape[0] // count, *shape[1:]])

@@ -1,0 +1,59 @@
+"""A model once it has left torch: an ONNX graph, and how a Python call maps onto it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import onnx
+import torch
+
+from poptorch._arguments import Signature
+from poptorch._trees import Branch, Tree
+from poptorch.errors import Error
+
+
+@dataclass(frozen=True)
+class Captured:
+    model: onnx.ModelProto
+    """The graph for one micro-batch. It holds no weights: they are among its inputs."""
+    signature: Signature
+    arguments: Branch
+    results: Tree
+    weights: list[str]
+    """Parameters and buffers, named as in the module."""
+    inputs: list[str]
+    """One name for each tensor in `arguments`."""
+    outputs: list[str]
+    """One name for each tensor in `results`."""
+    updates: dict[str, str]
+    """The weights and inputs that `forward` changes in place, each with the output that holds its new value."""
+    num_ipus: int
+    without_effect: list[str]
+
+    def tensor_names(self) -> list[str]:
+        return [*self.weights, *self.inputs, *(name for node in self.model.graph.node for name in node.output)]
+
+    def check_weights(self, weights: Mapping[str, np.ndarray]) -> None:
+        for value in self.model.graph.input:
+            if (array := weights.get(value.name)) is not None:
+                dtype = onnx.helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type)
+                shape = tuple(dim.dim_value for dim in value.type.tensor_type.shape.dim)
+                if (array.dtype, array.shape) != (dtype, shape):
+                    raise Error(
+                        f"The weight '{value.name}' is {array.dtype}{list(array.shape)} in the module, but the model "
+                        f"was compiled for {dtype}{list(shape)}. Call destroy() to compile it again."
+                    )
+
+    def with_weights(self, weights: Mapping[str, np.ndarray]) -> onnx.ModelProto:
+        """The graph with the weights as initialisers."""
+        model = onnx.ModelProto()
+        model.CopyFrom(self.model)
+        del model.graph.input[: len(self.weights)]
+        for name in self.weights:
+            model.graph.initializer.append(onnx.numpy_helper.from_array(weights[name], name))
+        return model
+
+
+def module_state(module: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """Parameters and buffers by name. A tied weight appears once."""
+    return dict(module.named_parameters()) | dict(module.named_buffers())

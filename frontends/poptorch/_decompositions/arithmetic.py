@@ -1,0 +1,134 @@
+"""Elementwise functions, reductions and random numbers."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from poptorch._decompositions.table import TABLE, aten, decomposes, prims
+from poptorch._tracing import GRAPHCORE_DOMAIN, emit
+
+
+def _device_op(op_type: str, *operands: Tensor) -> Tensor:
+    """The device has these, and the exporter's formulas for them lose precision or special cases."""
+    dtype = functools.reduce(torch.promote_types, (operand.dtype for operand in operands))
+    floats = [operand.to(dtype if dtype.is_floating_point else torch.float32) for operand in operands]
+    return emit(GRAPHCORE_DOMAIN, op_type, floats, torch.broadcast_tensors(*floats)[:1])[0]
+
+
+TABLE[aten.expm1.default] = TABLE[aten.special_expm1.default] = functools.partial(_device_op, "Expm1")
+TABLE[aten.log1p.default] = functools.partial(_device_op, "Log1p")
+TABLE[aten.atan2.default] = functools.partial(_device_op, "Atan2")
+
+
+@decomposes(aten.floor.default, aten.ceil.default, aten.round.default, aten.trunc.default)
+def round_integers(x: Tensor) -> Tensor:
+    return NotImplemented if x.is_floating_point() else x.clone()
+
+
+@decomposes(aten.add.Tensor)
+def add_booleans(x: Tensor, y: Any, alpha: float = 1) -> Tensor:
+    are_booleans = all(isinstance(operand, Tensor) and operand.dtype == torch.bool for operand in (x, y))
+    return x.logical_or(y) if are_booleans else NotImplemented
+
+
+@decomposes(prims.hypot.default)
+def hypot(x: Tensor, y: Tensor) -> Tensor:
+    return (x * x + y * y).sqrt()
+
+
+@decomposes(prims.signbit.default, aten.signbit.default)
+def signbit(x: Tensor) -> Tensor:
+    return (x < 0) | (x.reciprocal() < 0)  # The reciprocal tells -0.0 from 0.0.
+
+
+@decomposes(prims.fmax.default)
+def fmax(x: Tensor, y: Tensor) -> Tensor:
+    return torch.where((x > y) | (y != y), x, y)
+
+
+@decomposes(prims.fmin.default)
+def fmin(x: Tensor, y: Tensor) -> Tensor:
+    return torch.where((x < y) | (y != y), x, y)
+
+
+@decomposes(aten.cumprod.default)
+def cumprod(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
+    """A scan in which each round doubles the reach."""
+    x = x.to(dtype or (x.dtype if x.is_floating_point() else torch.int64))
+    size, reach = x.shape[dim] if x.dim() else 1, 1
+    while reach < size:
+        products = x.narrow(dim, reach, size - reach) * x.narrow(dim, 0, size - reach)
+        x, reach = torch.cat([x.narrow(dim, 0, reach), products], dim), 2 * reach
+    return x.clone()
+
+
+@decomposes(aten.sort.stable)
+def stable_sort(x: Tensor, stable: bool | None = None, dim: int = -1, descending: bool = False) -> Any:
+    """ONNX's TopK, which sorting becomes, is stable."""
+    return aten.sort.default(x, dim, descending)
+
+
+@decomposes(aten.kthvalue.default)
+def kthvalue(x: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> tuple[Tensor, ...]:
+    return tuple(part.narrow(dim, k - 1, 1) if keepdim else part.select(dim, k - 1) for part in x.sort(dim))
+
+
+@decomposes(aten.median.dim)
+def median_along(x: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, ...]:
+    return kthvalue(x, (x.shape[dim] + 1) // 2, dim, keepdim)
+
+
+@decomposes(aten.median.default)
+def median(x: Tensor) -> Tensor:
+    return median_along(x.flatten(), 0)[0]
+
+
+@decomposes(aten._cdist_forward.default)
+def cdist(x: Tensor, y: Tensor, p: float, compute_mode: int | None) -> Tensor:
+    return torch.linalg.vector_norm(x.unsqueeze(-2) - y.unsqueeze(-3), p, -1)
+
+
+@decomposes(aten.randperm.default)
+def randperm(n: int, dtype: torch.dtype | None = None, **placement: Any) -> Tensor:
+    return torch.rand(n).sort().indices.to(dtype or torch.int64)
+
+
+@decomposes(aten.uniform.default)
+def uniform(x: Tensor, low: float = 0.0, high: float = 1.0, generator: Any = None) -> Tensor:
+    return torch.rand_like(x) * (high - low) + low
+
+
+@decomposes(aten.normal_functional.default)
+def normal_like(x: Tensor, mean: float = 0.0, std: float = 1.0, generator: Any = None) -> Tensor:
+    return torch.randn_like(x) * std + mean
+
+
+@decomposes(aten.normal.Tensor_Tensor, aten.normal.Tensor_float, aten.normal.float_Tensor)
+def normal(mean: Any, std: Any = 1.0, generator: Any = None) -> Tensor:
+    return torch.randn_like(mean + std) * std + mean
+
+
+@decomposes(aten.bernoulli.p, aten.bernoulli.Tensor)
+def bernoulli(x: Tensor, p: Any = 0.5, generator: Any = None) -> Tensor:
+    return (torch.rand(x.shape) < p).to(x.dtype)
+
+
+@decomposes(aten.random.default, getattr(aten.random, "from"), aten.random.to)
+def random_integers(x: Tensor, *bounds: int | None, generator: Any = None) -> Tensor:
+    low, high = (0, 0, *bounds)[-2:]
+    # Without a bound, the range is that in which the type, and float, hold every integer.
+    widest = 2 if x.dtype == torch.bool else 2**24
+    if x.dtype != torch.bool:
+        widest = min(widest, int(2 / torch.finfo(x.dtype).eps) if x.is_floating_point() else torch.iinfo(x.dtype).max + 1)
+    return torch.randint(low or 0, high if bounds and high is not None else widest, x.shape).to(x.dtype)
+
+
+@decomposes(aten.multinomial.default)
+def multinomial(weights: Tensor, count: int, replacement: bool = False, generator: Any = None) -> Tensor:
+    """Each class waits for an exponential time at the rate of its weight, and the first to arrive are drawn."""
+    if replacement:
+        weights = weights.unsqueeze(-2).expand(*weights.shape[:-1], count, -1)
+    speeds = weights.float() / -torch.rand(weights.shape).clamp_min(1e-30).log()
+    return speeds.argmax(-1) if replacement else speeds.topk(count).indices
