@@ -1,12 +1,13 @@
 """What each tile must hold: weights, code and state all the time, and the rest while it is live."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from ipucompiler.program import Buffer, Compute, Exchange, Repeat, Step, Use, WholeCompute
+from ipucompiler.code_size import code_bytes
+from ipucompiler.program import Buffer, Repeat, Step, Use
 from ipucompiler.target import Device
 from ipucompiler.tiles.layout import PerTile
 
@@ -74,26 +75,3 @@ def _trace(tree: Sequence[Step], steps: list[Step], lifetimes: dict[Buffer, tupl
                 for buffer in (buffer for placed in inner.reads for buffer in placed.buffers):
                     if lifetimes[buffer][0] <= start:
                         lifetimes[buffer] = (lifetimes[buffer][0], len(steps) - 1)
-
-
-def code_bytes(steps: Iterable[Step], device: Device) -> PerTile:
-    """Identical steps share their code and vertex state, as loops and outlined layers do on the chip."""
-    sizes = device.code
-    total = np.full(device.tiles_per_ipu, sizes.base_bytes)
-    codelets: dict[str, PerTile] = {}
-    seen: set[Hashable] = set()
-    for step in steps:
-        if not isinstance(step, Compute | WholeCompute | Exchange):
-            continue
-        codelet = "" if isinstance(step, Exchange) else step.codelet
-        signature = (codelet, *((placed.layout, placed.dtype) for placed in (*step.reads, *step.writes)))
-        if signature in seen or step.repeats_code:
-            continue
-        seen.add(signature)
-        if isinstance(step, Exchange):
-            total += sizes.exchange_bytes + sizes.message_bytes * step.messages
-        else:
-            busy = step.tile_cycles > 0
-            total += sizes.vertex_bytes * (step.writes[0].layout.boxes if isinstance(step, Compute) else busy)
-            codelets[codelet] = busy | codelets.get(codelet, False)
-    return total + sizes.codelet_bytes * sum(codelets.values())

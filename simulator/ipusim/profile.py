@@ -89,4 +89,5 @@ class Profile:
         return plain_text(self.data)
 
     def __repr__(self) -> str:
-        return f"<Profile of {self.data.get('model')!r}: {self.cycles:,} cycles, {'fits' if self.fits else 'does not fit'}>"
+        verdict = "fits" if self.fits else "does not fit"
+        return f"<Profile of {self.data.get('model')!r}: {self.cycles:,} cycles, {verdict}>"

@@ -149,6 +149,8 @@ def _squared_length(b: Builder, x: Tensor, y: Operand) -> Tensor:
     return b.add(b.mul(x, x), b.mul(y, y) if isinstance(y, Tensor) else y * y)
 
 
+_function: np.ufunc
+
 # fmt: off
 elementwise("Add", np.add, _CHEAP, lambda b, g, *_: g, lambda b, g, *_: g)
 elementwise("Sub", np.subtract, _CHEAP, lambda b, g, *_: g, lambda b, g, *_: b.op("Neg", g))

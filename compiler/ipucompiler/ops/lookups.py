@@ -47,8 +47,19 @@ def _lower(lowering: Lowering, op: Op, kind: Literal["gather", "scatter"]) -> Pl
     if not data.size:
         return lowering.compute_whole(op.type, [lowering.place(indices), lowering.place(data)], 0)[0]
     partials = data.dtype if kind == "gather" else widened(data.dtype)
-    sizes = [tile_bytes(dtype) for dtype in (indices.dtype, data.dtype, partials, data.dtype)]
-    problem = Problem(kind, 1, op.output.shape[0], *data.shape, native(data.dtype), native(partials), *sizes)
+    problem = Problem(
+        kind,
+        groups=1,
+        batch=op.output.shape[0],
+        in_channels=data.shape[0],
+        out_channels=data.shape[1],
+        inputs=native(data.dtype),
+        partials=native(partials),
+        x_bytes=tile_bytes(indices.dtype),
+        w_bytes=tile_bytes(data.dtype),
+        partial_bytes=tile_bytes(partials),
+        result_bytes=tile_bytes(data.dtype),
+    )
     return lower_planned(lowering, problem, partials, partial(_gather if kind == "gather" else _scatter_add, op))
 
 

@@ -57,12 +57,13 @@ def _split(shape: Shape, windows: tuple[Window, ...], grain: int, num_tiles: int
     splits = best_splits(tuple(map(ceil_div, shape, grains)), num_tiles)
     tile = np.arange(math.prod(splits))
     at = np.unravel_index(tile, splits)
-    axes = [share(whole(size), *cut) for size, *cut in zip(shape, at, splits, grains, strict=True)]
+    axes = [share(whole(size), at[axis], splits[axis], grains[axis]) for axis, size in enumerate(shape)]
     result = Layout.of(shape, num_tiles, tile, axes)
     source_shape = (*shape[:2], *(window.inputs for window in windows))
     reach = [window.reach(outputs, whole(window.taps)) for window, outputs in zip(windows, axes[2:], strict=True)]
-    private = [window.private_reach(*cut) for window, *cut in zip(windows, at[2:], splits[2:], strict=True)]
-    return result, Need(*(result.with_axes(source_shape, axes[:2] + field) for field in (reach, private)))
+    private = [window.private_reach(at[axis], splits[axis]) for axis, window in enumerate(windows, start=2)]
+    read, unshared = (result.with_axes(source_shape, axes[:2] + field) for field in (reach, private))
+    return result, Need(read, unshared)
 
 
 def _pooling(

@@ -105,7 +105,7 @@ def _product_gradient(builder: Builder, op: Op, gradient: Tensor, _: int) -> Ten
 
 
 def _reduction(op_type: str, combine: np.ufunc, gradient: Callable[..., Tensor], square: bool = False) -> None:
-    kernel, lower = (partial(function, combine=combine, square=square) for function in (_reduce, _lower))
+    kernel, lower = partial(_reduce, combine=combine, square=square), partial(_lower, combine=combine, square=square)
     register(op_type, OpDefinition(_infer, kernel, lower, gradient=gradient))
 
 

@@ -113,8 +113,8 @@ class Candidates:
             sent[name] = own * (replicas > 1)
 
         def exchange(names: str) -> np.ndarray:
-            busy = sum(receiving[name] for name in names)
-            return self._superstep(sum(sent[name] for name in names), busy) * (busy > 0)
+            sending, busy = (np.asarray(sum(side[name] for name in names)) for side in (sent, receiving))
+            return self._superstep(sending, busy) * (busy > 0)
 
         if self._hoisted:
             return exchange(self._hoisted), exchange("xw".replace(self._hoisted, ""))

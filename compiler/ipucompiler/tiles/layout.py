@@ -24,7 +24,7 @@ Integers = TypeVar("Integers", int, np.ndarray)
 
 
 def ceil_div(size: Integers, divisor: int | np.ndarray) -> Integers:
-    return -(-size // divisor)  # type: ignore[return-value]
+    return -(-size // divisor)
 
 
 @dataclass(frozen=True, eq=False)

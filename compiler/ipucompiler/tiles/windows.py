@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ipucompiler.tiles.layout import Intervals, ceil_div
+from ipucompiler.tiles.layout import Integers, Intervals, ceil_div
 from ipucompiler.tiles.mapping import share, whole
 
 
@@ -24,7 +24,7 @@ class Window:
     pad_before: int = 0
     input_dilation: int = 1
 
-    def span(self, outputs: np.ndarray | int, taps: np.ndarray | int) -> np.ndarray | int:
+    def span(self, outputs: Integers, taps: Integers | int) -> Integers:
         return (outputs - 1) * self.stride + (taps - 1) * self.dilation + 1
 
     def reach(self, outputs: Intervals, taps: Intervals) -> Intervals:
@@ -60,7 +60,7 @@ def patches(x: np.ndarray, windows: Sequence[Window], fill: float = 0) -> np.nda
     spans = tuple(int(window.span(window.outputs, window.taps)) for window in windows)
     pairs = list(zip(windows, spans, strict=True))
     if any(window.pad_before or window.input_dilation > 1 or span > window.inputs for window, span in pairs):
-        source, target = [], []
+        source, target = [slice(None)] * 2, [slice(None)] * 2
         for window, span in pairs:
             step = window.input_dilation
             first = max(0, ceil_div(-window.pad_before, step))
@@ -69,7 +69,7 @@ def patches(x: np.ndarray, windows: Sequence[Window], fill: float = 0) -> np.nda
             source.append(slice(first, first + count))
             target.append(slice(start, start + count * step, step))
         padded = np.full((*x.shape[:2], *spans), fill, x.dtype)
-        padded[..., *target] = x[..., *source]
+        padded[tuple(target)] = x[tuple(source)]
         x = padded
     steps = list(zip(windows, x.strides[2:], strict=True))
     return np.lib.stride_tricks.as_strided(

@@ -45,7 +45,7 @@ def run(
     from ipusim.reports.terminal import report
 
     dumps = GraphDumps(pairs(dump_graph, "--dump-graph"))
-    for path in filter(None, (outputs, trace, json != "-" and json, *dumps.paths.values())):
+    for path in filter(None, (outputs, trace, None if json == "-" else json, *dumps.paths.values())):
         files.check_writable(path)
     if inputs and not outputs:
         raise Error("--inputs needs --outputs FILE, to say where the results go.")

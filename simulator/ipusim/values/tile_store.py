@@ -31,7 +31,7 @@ class Scattered:
         """The whole tensor, and the tile that holds each element."""
         layout = self.placed.layout
         whole, owner = np.zeros(layout.shape, held_as(self.placed.dtype)), np.full(layout.shape, -1, np.int32)
-        for box in np.flatnonzero(layout.volumes):
+        for box in np.flatnonzero(layout.volumes).tolist():
             whole[layout.region(box)], owner[layout.region(box)] = self.pieces[box], layout.tile[box]
         if (owner < 0).any() or sum(piece.size for piece in self.pieces) != whole.size:
             raise BrokenPlan("some element of a tensor does not have exactly one home")
@@ -61,7 +61,7 @@ def exchange(source: Scattered, need: Need, destination: Placed) -> tuple[Scatte
         private[need.private.tile[box]].append(need.private.region(box))
 
     own: dict[int, list[tuple[Region, np.ndarray]]] = defaultdict(list)
-    for box in np.flatnonzero(home.volumes):
+    for box in np.flatnonzero(home.volumes).tolist():
         tile, region, piece = home.tile[box], home.region(box), source.pieces[box]
         own[tile].append((region, piece))
         sending = np.array(offered[region])
