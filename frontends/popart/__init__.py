@@ -4,7 +4,7 @@
 
 from popart.builder import Builder
 from popart.dataflow import AnchorReturnType, DataFlow
-from popart.debug_context import DebugContext, DebugInfo
+from popart.debug_context import DebugContext, DebugInfo, closePoplarDebugInfo, initializePoplarDebugInfo
 from popart.devices import DeviceInfo, DeviceManager
 from popart.enums import *
 from popart.exceptions import (
@@ -56,6 +56,8 @@ from popart.supported import (
     defaultAiGraphcoreOpset,
     defaultAiOnnxMlOpset,
     defaultAiOnnxOpset,
+    getSupportedOperations,
+    getUnsupportedOperations,
     packageHash,
     versionNumber,
     versionString,

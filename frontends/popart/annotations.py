@@ -175,6 +175,6 @@ class Annotations:
 
     def outputTensorLocation(self, *args: Any) -> Any:
         *outputs, location = args
-        location = location if isinstance(location, TensorLocation) else TensorLocation(location)
+        location = location if isinstance(location, TensorLocation) else TensorLocation(storage=location)
         fields = [location.storage, location.loadTileSet, location.storageTileSet, location.replicatedTensorSharding]
-        return self._mark("__output_tensor_location", *outputs, value=[int(field) for field in fields])
+        return self._mark("__output_tensor_location", outputs[0] if outputs else None, [int(field) for field in fields])

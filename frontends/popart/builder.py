@@ -214,7 +214,7 @@ class Builder(Annotations):
         model, opset = self.draft.model, self.draft.effective_opset
         if any(node.domain == GRAPHCORE_DOMAIN for node in model_files.all_nodes(model.graph)):
             self._import_domain(GRAPHCORE_DOMAIN, 1)
-        if any(imported.domain in ("", "ai.onnx") for imported in model.opset_import):
+        if model_files.opset_of(model):
             return model.SerializeToString()
         # Serialised messages merge when joined, so the opset stays open for later ops and no weight is copied.
         header = onnx.ModelProto(ir_version=3 if opset <= 8 else 4, opset_import=[helper.make_opsetid("", opset)])

@@ -1,7 +1,6 @@
 """An ONNX model compiled for a script: what PopART's sessions and PopTorch's executors have in common."""
 
 import functools
-import json
 import os
 import sys
 from collections.abc import Mapping
@@ -15,7 +14,7 @@ from popart import reporting
 from popart.dataflow import DataFlow
 from popart.devices import DeviceInfo
 from popart.enums import SyntheticDataMode
-from popart.exceptions import OutOfMemoryException, errors_as, popart_exception, popart_runtime_error
+from popart.exceptions import DeviceFault, OutOfMemoryException, errors_as, popart_exception
 from popart.options import SessionOptions, refuse_unsupported, set_without_effect
 from popart.synthetic import synthetic_data
 
@@ -68,12 +67,22 @@ class CompiledModel:
 
     @functools.cached_property
     def profile(self) -> "ipusim.Profile":
+        if self.without_effect:
+            self.executable.graph.note(f"Options without effect on a simulator: {', '.join(self.without_effect)}.")
         with errors_as():
             return self.executable.profile()
 
     def summary_report(self) -> str:
-        listed = f"\nOptions without effect: {', '.join(self.without_effect)}\n" if self.without_effect else ""
-        return f"{self.profile}{listed}"
+        return str(self.profile)
+
+    @property
+    def random_state(self) -> tuple[int, int]:
+        """The seed, and the number of micro-batches that have run since it was set."""
+        return self.executable._runner.seed, self.executable._runner.micro_batches_run
+
+    @random_state.setter
+    def random_state(self, state: tuple[int, int]) -> None:
+        self.executable._runner.seed, self.executable._runner.micro_batches_run = state
 
     def prepare(self) -> None:
         """Writes the profiles that were asked for, then raises if hardware would."""
@@ -106,8 +115,8 @@ class CompiledModel:
             self._usage.runs += 1
         return {name: self.dataflow.art(name).select(outputs[name]) for name in self.dataflow.anchors()}
 
-    def _compute(self, inputs: Mapping[str, np.ndarray]) -> Mapping[str, np.ndarray]:
-        with errors_as(popart_runtime_error):
+    def _compute(self, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        with errors_as(DeviceFault):
             if self.batches > 1:
                 return self.executable.run(dict(inputs))
             outputs = self.executable.run({name: array[0, ...] for name, array in inputs.items()})
@@ -125,14 +134,12 @@ class CompiledModel:
         }
 
     def _write_profile(self, path: Path) -> None:
-        report = self.profile.to_dict()
-        if self.without_effect:
-            report = report | {"options_without_effect": self.without_effect}
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_text(json.dumps(report))
         except OSError as error:
-            raise popart_exception(f"Cannot write the profile to '{path}': {error.strerror}.") from error
+            raise popart_exception(f"Cannot make the folder for the profile '{path}': {error.strerror}.") from error
+        with errors_as():
+            self.profile.save(path)
 
     def _new_usage(self) -> reporting.Usage:
         leading = {spec.shape[0] for spec in self.executable.inputs.values() if spec.shape}

@@ -41,7 +41,7 @@ class DeviceInfo:
 
     @property
     def numWorkerContexts(self) -> int:
-        return 6
+        return self.device.workers
 
     @property
     def ipuVersion(self) -> str:

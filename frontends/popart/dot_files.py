@@ -28,7 +28,7 @@ def dot_writer(options: SessionOptions) -> Callable[[str, Graph], None] | None:
     ops = range(max(options.firstDotOp, 0), options.finalDotOp)
     if not ops:
         raise popart_exception(
-            f"Invalid dot range [{options.firstDotOp}, {options.finalDotOp}): finalDotOp must be above firstDotOp and 0."
+            f"Invalid dot range [{options.firstDotOp}, {options.finalDotOp}): it holds no op. Raise finalDotOp."
         )
 
     def write(pass_name: str, graph: Graph) -> None:

@@ -73,6 +73,10 @@ class poplar_unknown_runtime_error(poplar_system_runtime_error):
     """A failure of the device with no known cause."""
 
 
+class DeviceFault(popart_runtime_error, poplar_application_runtime_error):
+    """A run that the device stopped: an abort, a trapped overflow or an index out of range."""
+
+
 @contextmanager
 def errors_as(exception: type[Exception] = popart_exception) -> Iterator[None]:
     """Raises the simulator's errors as the exception that a script expects at this call."""

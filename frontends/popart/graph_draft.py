@@ -8,8 +8,9 @@ import numpy as np
 import onnx
 from onnx import AttributeProto, helper, numpy_helper
 
-from popart.debug_context import Name
+from popart.debug_context import Name, record_context
 from popart.exceptions import popart_exception
+from popart.model_files import opset_of
 from popart.shapes import UNKNOWN, Scope, Type
 
 DEFAULT_OPSET = 10
@@ -24,7 +25,7 @@ class GraphDraft:
         self.name_scopes: list[str] = []
         self.scoped_attributes: dict[str, Any] = {}
         self.borrowed_inputs: set[str] = set()
-        self.opset: int | None = next((o.version for o in model.opset_import if o.domain in ("", "ai.onnx")), None)
+        self.opset = opset_of(model)
         self.scope.add_graph(self.graph, self.effective_opset)
         self._producers = {name: node for node in self.graph.node for name in node.output}
         self._ids_of_children: set[str] = set()
@@ -58,6 +59,7 @@ class GraphDraft:
     def add_input(self, name: Name, kind: Type) -> str:
         tensor_id = self.new_id(name, kind)
         self.graph.input.append(kind.value_info(tensor_id))
+        record_context("popartbuilder", str(name), category="variable", outputs=[tensor_id])
         return tensor_id
 
     def add_node(
@@ -84,7 +86,9 @@ class GraphDraft:
             self._producers[output] = self.graph.node[-1]
             if self.scope.types[output].element:
                 self.graph.value_info.append(self.scope.types[output].value_info(output))
-        return list(node.output)
+        outputs = list(node.output)
+        record_context("popartbuilder", str(name), category="api", api=op_type.lower(), inputs=inputs, outputs=outputs)
+        return outputs
 
     def add_constant(self, value: Any, name: Name = "") -> str:
         return self.add_node("Constant", [], {"value": np.asarray(value)}, name=name)[0]

@@ -1,7 +1,6 @@
 """Reading and writing ONNX models, whose weights may lie in files of their own."""
 
 import os
-import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -9,12 +8,13 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import external_data_helper, numpy_helper
 
-from popart.exceptions import popart_exception
+from ipusim.files import replacing
+from popart.exceptions import errors_as, popart_exception
 
 ModelSource = bytes | str | os.PathLike[str]
 
 
-def load_model(source: ModelSource, with_weights: bool = True) -> onnx.ModelProto:
+def load_model(source: ModelSource) -> onnx.ModelProto:
     """Takes serialised bytes or a file name."""
     if not isinstance(source, bytes | str | os.PathLike):
         raise popart_exception(f"A model is ONNX bytes or a file name, not a {type(source).__name__}.")
@@ -25,12 +25,11 @@ def load_model(source: ModelSource, with_weights: bool = True) -> onnx.ModelProt
         raise popart_exception(f"Failed to parse ModelProto from {origin}: {error}") from error
     if not model.HasField("graph"):
         raise popart_exception(f"Failed to parse ModelProto from {origin}: it holds no graph.")
-    if with_weights:
-        load_external_weights(model, source)
+    _load_external_weights(model, source)
     return model
 
 
-def load_external_weights(model: onnx.ModelProto, source: ModelSource) -> None:
+def _load_external_weights(model: onnx.ModelProto, source: ModelSource) -> None:
     folder = Path() if isinstance(source, bytes) else Path(source).parent
     for tensor in model.graph.initializer:
         if not external_data_helper.uses_external_data(tensor):
@@ -49,14 +48,8 @@ def load_external_weights(model: onnx.ModelProto, source: ModelSource) -> None:
 
 def write_whole(filename: str | os.PathLike[str], content: bytes) -> None:
     """A failed write leaves the earlier file as it was."""
-    path = Path(filename)
-    try:
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            draft = Path(folder, "draft")
-            draft.write_bytes(content)
-            draft.replace(path)
-    except OSError as error:
-        raise popart_exception(f"Failed to open file {path}: {error.strerror}.") from error
+    with errors_as(), replacing(filename) as file:
+        file.write(content)
 
 
 def find_initializers(graph: onnx.GraphProto, ids: Iterable[str]) -> list[onnx.TensorProto]:
@@ -82,6 +75,10 @@ def save_initializers_externally(graph: onnx.GraphProto, ids: Iterable[str], fil
                 tensor.ClearField("raw_data")
     except OSError as error:
         raise popart_exception(f"Failed to open file {filename}: {error.strerror}.") from error
+
+
+def opset_of(model: onnx.ModelProto) -> int | None:
+    return next((opset.version for opset in model.opset_import if opset.domain in ("", "ai.onnx")), None)
 
 
 def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,8 +17,9 @@ from popart.devices import DeviceInfo
 from popart.dot_files import dot_writer
 from popart.enums import DataType, IrSerializationFormat, TileSet
 from popart.exceptions import OutOfMemoryException as OutOfMemoryException
-from popart.exceptions import errors_as, not_supported, popart_exception, popart_runtime_error
+from popart.exceptions import not_supported, popart_exception, popart_runtime_error
 from popart.ir_json import serialize_ir
+from popart.node_checks import check_nodes
 from popart.optimizers import Optimizer
 from popart.options import SessionOptions
 from popart.patterns import Patterns
@@ -56,6 +58,7 @@ class InferenceSession:
         session_model.bind_input_shapes(graph, inputShapeInfo or InputShapeInfo())
         session_model.check_anchors(graph, dataFlow.anchors())
         session_model.check_device_types({tensor.name: tensor.data_type for tensor in graph.initializer}, options)
+        check_nodes(self._model)
         session_model.apply_options(graph, options)
         updates = session_model.variable_updates(graph)
         all_weights = [] if options.constantWeights else [tensor.name for tensor in graph.initializer]
@@ -182,11 +185,20 @@ class InferenceSession:
         }
 
     def setRandomSeed(self, seedValue: int) -> None:
-        with errors_as():
-            self._executable.seed = seedValue
+        if not 0 <= seedValue < 2**64:
+            raise popart_exception(f"The random seed must be an unsigned 64-bit integer, not {seedValue}.")
+        self._compiled.random_state = (int(seedValue), 0)
 
     def getRandomSeed(self) -> int:
-        return self._executable.seed
+        return self._compiled.random_state[0]
+
+    def getRNGState(self) -> list[int]:
+        return np.array(self._compiled.random_state, np.uint64).view(np.uint32).tolist()
+
+    def setRNGState(self, rngValue: Sequence[int]) -> None:
+        if len(rngValue) != len(self.getRNGState()):
+            raise popart_exception("Devicex::setRngStateValue received rngState of the wrong size: use getRNGState.")
+        self._compiled.random_state = tuple(np.array(rngValue, np.uint32).view(np.uint64).tolist())
 
     # Weights. As on hardware, the host has its own copy, and only these two calls move it.
 
@@ -253,7 +265,7 @@ class InferenceSession:
     # Reports
 
     def _serializeIr(self, format: IrSerializationFormat = IrSerializationFormat.JSON) -> str:
-        return serialize_ir(self._executable.graph)
+        return serialize_ir(self._executable.graph, self._model.graph.name or "maingraph")
 
     def getSerializedGraph(self) -> bytes:
         self._require_report()
@@ -271,7 +283,7 @@ class InferenceSession:
         import pva
 
         self._require_report()
-        return pva.Report(self._compiled.report(), self._run_names)
+        return pva.Report(self._compiled.profile, self._run_names)
 
     def getCycleCount(self, id: str = "") -> int:
         if not self._options.instrumentWithHardwareCycleCounter:
@@ -280,7 +292,7 @@ class InferenceSession:
             )
         if not self._run_names:
             raise popart_runtime_error("Must call run before getCycleCount.")
-        return int(self._compiled.profile.to_dict()["cycles"]["total"])
+        return self._compiled.profile.cycles
 
 
 class TrainingSession(InferenceSession):

@@ -19,7 +19,7 @@ _NOT_ON_THE_DEVICE = (
     TensorProto.STRING,
 )
 _INDEX_OUTPUT = {"ArgMax": 0, "ArgMin": 0, "TopK": 1}
-_ANNOTATIONS_WITHOUT_EFFECT = {
+ANNOTATIONS_WITHOUT_EFFECT = {
     "__inplace_op_names": "setInplacePreferences",
     "__exclude_patterns": "excludePatterns",
     "__schedule_priority": "schedulePriority",
@@ -54,7 +54,8 @@ def bind_input_shapes(graph: onnx.GraphProto, shapes: InputShapeInfo) -> None:
 
 
 def check_anchors(graph: onnx.GraphProto, anchors: list[str]) -> None:
-    known = {value.name for value in (*graph.input, *graph.initializer)}.union(*(node.output for node in graph.node))
+    known = {value.name for value in graph.input} | {tensor.name for tensor in graph.initializer}
+    known.update(*(node.output for node in graph.node))
     for name in anchors:
         if name not in known:
             gradient = name.startswith(reservedGradientPrefix())
@@ -84,7 +85,7 @@ def apply_options(graph: onnx.GraphProto, options: SessionOptions) -> None:
 
 def annotations_without_effect(graph: onnx.GraphProto) -> list[str]:
     used = {attribute.name for node in model_files.all_nodes(graph) for attribute in node.attribute}
-    return [f"Builder.{method}" for name, method in _ANNOTATIONS_WITHOUT_EFFECT.items() if name in used]
+    return [f"Builder.{method}" for name, method in ANNOTATIONS_WITHOUT_EFFECT.items() if name in used]
 
 
 def variable_updates(graph: onnx.GraphProto) -> dict[str, str]:

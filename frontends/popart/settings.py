@@ -80,7 +80,7 @@ class TensorLocationSettings(Settings):
     minElementsForReplicatedTensorSharding: int = 8192
 
     def __setattr__(self, name: str, value: Any) -> None:
-        super().__setattr__(name, TensorLocation(value) if isinstance(value, enums.TensorStorage) else value)
+        super().__setattr__(name, TensorLocation(storage=value) if isinstance(value, enums.TensorStorage) else value)
 
 
 class BatchSerializationSettings(Settings):

@@ -169,7 +169,7 @@ _GRAPHCORE_RULES: dict[str, Callable[..., Any]] = {
     "CtcBeamSearchDecoder": _beam_search,
     "Init": lambda a: [Type(a["data_type"], tuple(a.get("shape", ())))],
     "DynamicSlice": lambda a, x, index, *like: like or [_resized(x, dict(zip(a["axes"], a["sizes"], strict=True)))],
-    "ScatterReduce": lambda a, x, *rest: [_resized(x, {a["axis"]: a["axis_size"]})],
+    "ScatterReduce": lambda a, x, index, *initial: initial or [_resized(x, {a["axis"]: a["axis_size"]})],
     "GroupNormalization": lambda a, x, *rest: [x, *2 * [Type(x.element, (x.shape[0] * a["num_groups"],))]],
     "BatchNormalization": lambda a, x, scale, *rest: [x, *4 * [scale]],
     "LSTM": _lstm,

@@ -3,6 +3,8 @@
 from typing import NamedTuple
 
 from popart.graph_draft import DEFAULT_OPSET
+from popart.onnx_opset import OPSETS, schemas
+from popart.shapes import GRAPHCORE_DOMAIN
 
 defaultAiOnnxOpset = DEFAULT_OPSET
 defaultAiOnnxMlOpset = 1
@@ -28,3 +30,26 @@ def packageHash() -> str:
     from importlib.metadata import version
 
     return f"ipusim-{version('ipusim')}"
+
+
+class OperatorIdentifier(NamedTuple):
+    domain: str
+    type: str
+    version: int
+
+
+def getSupportedOperations(includeInternal: bool = False) -> list[OperatorIdentifier]:
+    """Each of ONNX's ops is listed at its newest version among the Builder's opsets."""
+    from ipucompiler.importer.nodes import converters
+
+    own = [OperatorIdentifier(domain, op_type, 1) for domain, op_type in converters() if domain == GRAPHCORE_DOMAIN]
+    return [op for op in _onnx_operations(OPSETS[-1]) if ("", op.type) in converters()] + own
+
+
+def getUnsupportedOperations(opsetVersion: int) -> list[OperatorIdentifier]:
+    supported = {op.type for op in getSupportedOperations() if op.domain == "ai.onnx"}
+    return [op for op in _onnx_operations(opsetVersion) if op.type not in supported]
+
+
+def _onnx_operations(opset: int) -> list[OperatorIdentifier]:
+    return [OperatorIdentifier("ai.onnx", schema.name, schema.since_version) for schema in schemas(opset).values()]

@@ -1,0 +1,140 @@
+"""Converters for PopART's ai.graphcore domain: arithmetic, calls and debugging. Its other families lie beside this."""
+
+from collections import ChainMap
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import onnx
+
+from ipucompiler.builder import Builder
+from ipucompiler.formats import BOOL
+from ipucompiler.graph import Tensor
+from ipucompiler.importer.model_files import dtype_of
+from ipucompiler.importer.nodes import Node, converter, converters
+from ipucompiler.ops.printing import PrintFormat
+
+graphcore = partial(converter, domain="ai.graphcore")
+
+_DELEGATE_OPSET = 18
+_RENAMED = {"Gelu": "GeluTanh", "GeluErf": "Gelu", "NearbyInt": "Round", "Remainder": "Mod"}
+_PRINT_FIELDS = {
+    "summariseThreshold": "summarise_threshold",
+    "edgeItems": "edge_items",
+    "maxLineWidth": "line_width",
+    "digits": "digits",
+    "floatFormat": "float_format",
+    "separator": "separator",
+    "openBracket": "open_bracket",
+    "closeBracket": "close_bracket",
+}
+
+
+def as_onnx(b: Builder, node: Node, op_type: str, *slots: Tensor | None, outputs: int = 1, **attrs: Any) -> list[Any]:
+    """The results of ONNX's op of this name, as a part of `node`."""
+    names = [f"in{index}" if tensor else "" for index, tensor in enumerate(slots)]
+    proto = onnx.helper.make_node(op_type, names, [f"out{index}" for index in range(outputs)], **attrs)
+    part = replace(node, proto=proto, opset=_DELEGATE_OPSET, inputs=[x for x in slots if x], slots=list(slots))
+    results = converters()["", op_type](b, part)
+    return [results] if isinstance(results, Tensor) else list(results)
+
+
+@graphcore(
+    "Atan2", "BitwiseAnd", "BitwiseNot", "BitwiseOr", "BitwiseXor", "Detach", "Expm1", "Fmod", "Log1p", *_RENAMED
+)
+def primitive(b: Builder, node: Node) -> Tensor:
+    return b.op(_RENAMED.get(node.type, node.type), *node.inputs)
+
+
+@graphcore("Nop", "TensorRemap", "ShapedDropout")
+def unchanged(b: Builder, node: Node) -> Tensor:
+    """The compiler chooses every layout itself, and dropout drops nothing in inference."""
+    return node.inputs[0]
+
+
+@graphcore("CopyVarUpdate")
+def copy_to_variable(b: Builder, node: Node) -> Tensor:
+    """Gives the new value. It is the `updates` option that stores it in the variable."""
+    variable, value = node.inputs
+    return b.reshape(value, variable.shape)
+
+
+@graphcore("Init")
+def init(b: Builder, node: Node) -> Tensor:
+    return b.full(node.attr("shape", ()), 0, dtype_of(node.attrs["data_type"], f"the result of {b.origin}"))
+
+
+@graphcore("BitwiseXnor")
+def bitwise_xnor(b: Builder, node: Node) -> Tensor:
+    return b.op("BitwiseNot", b.op("BitwiseXor", *node.inputs))
+
+
+@graphcore("Round")
+def round_away_from_zero(b: Builder, node: Node) -> Tensor:
+    x = node.inputs[0]
+    nearest = b.op("Round", x)
+    is_tie = b.op("Equal", b.op("Abs", b.sub(x, nearest)), 0.5)
+    return b.op("Where", is_tie, b.add(x, b.mul(b.op("Sign", x), 0.5)), nearest)
+
+
+@graphcore("Swish")
+def swish(b: Builder, node: Node) -> Tensor:
+    return b.mul(node.inputs[0], b.op("Sigmoid", node.inputs[0]))
+
+
+@graphcore("Scale")
+def scale(b: Builder, node: Node) -> Tensor:
+    return b.scale(node.inputs[0], node.attrs["scale"])
+
+
+@graphcore("ScaledAdd")
+def scaled_add(b: Builder, node: Node) -> Tensor:
+    """Each scale is an input if there is one, and else an attribute."""
+
+    def term(index: int) -> Tensor:
+        x, factor = node.inputs[index], node.input(2 + index)
+        return b.mul(x, b.cast(factor, x.dtype)) if factor else b.scale(x, node.attr(f"scale{index}", 1))
+
+    return b.add(term(0), term(1))
+
+
+@graphcore("IncrementMod")
+def increment_modulo(b: Builder, node: Node) -> Tensor:
+    return b.op("Fmod", b.add(node.inputs[0], node.attrs["increment"]), node.attrs["modulus"])
+
+
+def inline(b: Builder, node: Node, graph: onnx.GraphProto, arguments: Sequence[Tensor]) -> list[Tensor]:
+    """Converts a subgraph in place, so that each call is planned for the layouts that it meets."""
+    own = {stored.name: node.importer.stored_tensor(stored) for stored in graph.initializer}
+    parameters = [value.name for value in graph.input if value.name not in own]
+    scope, origin = ChainMap(own | dict(zip(parameters, arguments, strict=True)), node.scope), b.origin
+    node.importer.convert_nodes(graph.node, scope)
+    b.origin = origin
+    return [scope[value.name] for value in graph.output]
+
+
+@graphcore("Call")
+def call(b: Builder, node: Node) -> list[Tensor]:
+    return inline(b, node, node.attrs["callee"], node.inputs)
+
+
+@graphcore("PrintTensor")
+def print_tensor(b: Builder, node: Node) -> Tensor:
+    title, name = node.attr("title"), node.proto.input[0]
+    fields = {field: node.attrs[key] for key, field in _PRINT_FIELDS.items() if key in node.attrs}
+    if any(isinstance(value, int) and value < 0 for value in fields.values()):
+        raise ValueError("no setting of its format can be negative")
+    gradient_title = f"{title}_gradient" if title else f"Gradient___{name}"
+    return b.op(
+        "PrintTensor",
+        node.inputs[0],
+        format=PrintFormat(title or name, **fields),
+        gradient_title=gradient_title if node.attr("print_gradient", 1) else None,
+    )
+
+
+@graphcore("Abort")
+def abort(b: Builder, node: Node) -> list[Tensor]:
+    b.op("Abort", node.input(0) or b.constant(True, BOOL))
+    return []
