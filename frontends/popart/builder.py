@@ -81,7 +81,7 @@ class Builder(Annotations):
         for value in rest:
             if not isinstance(value, InputSettings):
                 debugContext = value
-            elif value.tileSet is TileSet.IO:
+            elif value.tileSet() is TileSet.IO:
                 raise not_supported("An input with TileSet.IO", "I/O tiles")
         return self.draft.add_input(str(debugContext) or "input", Type(onnx_type(info.dataType()), tuple(info.shape())))
 

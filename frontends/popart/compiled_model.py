@@ -19,7 +19,6 @@ from popart.options import SessionOptions, refuse_unsupported, set_without_effec
 from popart.synthetic import synthetic_data
 
 _PLANNER_KEYS = ("availableMemoryProportion", "partialsType")
-_ENGINE_KEYS = ("autoReport.", "debug.allowOutOfMemory")
 
 
 class CompiledModel:
@@ -202,4 +201,4 @@ def _keys_without_effect(options: SessionOptions) -> list[str]:
     planner_maps = ("convolutionOptions", "matmulOptions", "lstmOptions")
     keys = [f"{name}.{key}" for name in planner_maps for key in getattr(options, name) if key not in _PLANNER_KEYS]
     engine = reporting.engine_options(options.engineOptions)
-    return keys + [f"engineOptions.{key}" for key in engine if not key.startswith(_ENGINE_KEYS)]
+    return keys + [f"engineOptions.{key}" for key in engine if not key.startswith("autoReport.")]

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from onnx import defs, helper
 
+from ipucompiler import limits
 from popart.exceptions import popart_exception
 from popart.graph_draft import GraphDraft, check_inputs
 from popart.tensor_info import onnx_type, spaced
@@ -86,6 +87,8 @@ class AiOnnx:
                 attributes = self._attributes(schema, given, len(inputs))
             except (TypeError, ValueError) as error:
                 raise TypeError(f"{method}(): incompatible function arguments. It takes {signature}.") from error
+            if not schema.min_output <= output_count <= min(schema.max_output, limits.OPS):
+                raise popart_exception(f"{method} has invalid number of outputs {output_count}.")
             self._verify(schema.name, inputs, attributes)
             if schema.name.startswith("Reduce") and attributes.get("axes") == []:
                 # To PopART no axes means none, and to ONNX all. Reducing over a new axis of size 1 says the former.

@@ -51,7 +51,7 @@ class SessionOptions(settings.Settings):
     matmulOptions: Annotated[Strings, _modelled(f"{_PLANNER_KEYS} matmuls.")] = {}
     lstmOptions: Annotated[Strings, _modelled(f"{_PLANNER_KEYS} recurrent layers.")] = {}
     partialsTypeMatMuls: Annotated[str, _modelled("`half` or `float` partials for every matmul.")] = ""
-    engineOptions: Annotated[Strings, _modelled("The `autoReport` keys and `debug.allowOutOfMemory`.")] = {}
+    engineOptions: Annotated[Strings, _modelled("The `autoReport` keys write a profile; others have no effect.")] = {}
     syntheticDataMode: Annotated[
         enums.SyntheticDataMode, _modelled("Inputs are made on the device, and there is no host traffic.")
     ] = enums.SyntheticDataMode.Off
@@ -179,6 +179,10 @@ class SessionOptions(settings.Settings):
     exportPoplarVertexGraph: Annotated[bool, _DEBUGGING] = False
     strictOpVersions: Annotated[bool, _DEBUGGING] = True
     throwIfLog2ScaleTensorNotInRange: Annotated[bool, _DEBUGGING] = True
+
+    @property
+    def _enableRngStateManagement(self) -> bool:
+        return self.enableRngStateManagement
 
     def enableExplicitIR(self, enable: bool) -> None:
         self.useHostCopyOps = self.enableExplicitMainLoops = self.explicitRecomputation = enable

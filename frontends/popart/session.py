@@ -59,6 +59,7 @@ class InferenceSession:
         session_model.check_anchors(graph, dataFlow.anchors())
         session_model.check_device_types({tensor.name: tensor.data_type for tensor in graph.initializer}, options)
         check_nodes(self._model)
+        self._nodes_as_given = onnx.GraphProto(node=graph.node)
         session_model.apply_options(graph, options)
         updates = session_model.variable_updates(graph)
         all_weights = [] if options.constantWeights else [tensor.name for tensor in graph.initializer]
@@ -258,6 +259,8 @@ class InferenceSession:
             self.weightsToHost()
         model = onnx.ModelProto()
         model.CopyFrom(self._model)
+        model.graph.ClearField("node")
+        model.graph.MergeFrom(self._nodes_as_given)
         for tensor in model_files.find_initializers(model.graph, self._host_weights):
             tensor.CopyFrom(numpy_helper.from_array(self._host_weights[tensor.name], tensor.name))
         model_files.write_whole(filename, model.SerializeToString())

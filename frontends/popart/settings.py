@@ -60,10 +60,22 @@ class VariableSettings(Settings):
         return self.retrievalMode
 
 
-class InputSettings(Settings):
-    tileSet: enums.TileSet = enums.TileSet.Compute
-    exchangeStrategy: enums.ExchangeStrategy = enums.ExchangeStrategy.JustInTime
-    replicatedStreamMode: enums.ReplicatedStreamMode = enums.ReplicatedStreamMode.Replicate
+class InputSettings:
+    """`InputSettings(tileSet, exchangeStrategy)` or `InputSettings(replicatedStreamMode)`."""
+
+    def __init__(self, *args: Any, **keywords: Any) -> None:
+        self._chosen = {type(value): value for value in (*args, *keywords.values())}
+        if not self._chosen.keys() <= {enums.TileSet, enums.ExchangeStrategy, enums.ReplicatedStreamMode}:
+            raise OptionTypeError("InputSettings takes a TileSet, an ExchangeStrategy and a ReplicatedStreamMode.")
+
+    def tileSet(self) -> enums.TileSet:
+        return self._chosen.get(enums.TileSet, enums.TileSet.Compute)
+
+    def exchangeStrategy(self) -> enums.ExchangeStrategy:
+        return self._chosen.get(enums.ExchangeStrategy, enums.ExchangeStrategy.JustInTime)
+
+    def replicatedStreamMode(self) -> enums.ReplicatedStreamMode:
+        return self._chosen.get(enums.ReplicatedStreamMode, enums.ReplicatedStreamMode.Replicate)
 
 
 class TensorLocation(Settings):

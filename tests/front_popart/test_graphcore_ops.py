@@ -115,6 +115,7 @@ CASES = [
     ("bitwisexor", [INTS, OTHER_INTS], (), INTS ^ OTHER_INTS),
     ("bitwisexnor", [INTS, OTHER_INTS], (), ~(INTS ^ OTHER_INTS)),
     ("scale", [X], (0.3,), X * 0.3),
+    ("scale", [INTS], (2.5,), np.int32(INTS * 2.5)),
     ("scaledadd", [X, Y], (2, -3), 2 * X - 3 * Y),
     ("scaledadd", [X, Y, np.array(2, np.float32), np.array(4, np.float32)], (), 2 * X + 4 * Y),
     ("incrementmod", [np.abs(INTS)], (2, 5), (np.abs(INTS) + 2) % 5),
@@ -256,3 +257,16 @@ def test_beam_search_finds_the_likeliest_labels():
     results = evaluate(lambda b, ids: b.aiGraphcore.ctcbeamsearchdecoder(ids, top_paths=2), scores, np.uint32([4]))
     padded = [[*labels, *[0] * (4 - len(labels))] for labels in best]
     assert_same(results, [np.float32([[totals[x] for x in best]]), np.uint32([[*map(len, best)]]), np.uint32([padded])])
+
+
+@pytest.mark.parametrize("mode", ["input_channels", "reducing_dim", "output_channels"])
+def test_a_serialised_matmul_is_several_products(mode):
+    left, right = floats(2, 6, 9), floats(9, 3)
+    builder, [y], feed = build(lambda b, ids: b.aiOnnx.matmul(ids), left, right)
+    builder.setSerializeMatMul({y}, mode, 3)
+    session = prepared(builder, [y])
+    assert session._serializeIr().count('"type":"MatMul"') == 3
+    assert_same([step(session, feed)[y]], [left @ right])
+    builder.setSerializeMatMul({y}, mode, 4)
+    with pytest.raises(popart.popart_exception, match="Invalid serialisation factor 4"):
+        prepared(builder, [y])

@@ -9,7 +9,7 @@ from typing import Any
 import onnx
 
 from ipucompiler.builder import Builder
-from ipucompiler.formats import BOOL
+from ipucompiler.formats import BOOL, FLOAT, is_float
 from ipucompiler.graph import Tensor
 from ipucompiler.importer.model_files import dtype_of
 from ipucompiler.importer.nodes import Node, converter, converters
@@ -85,7 +85,8 @@ def swish(b: Builder, node: Node) -> Tensor:
 
 @graphcore("Scale")
 def scale(b: Builder, node: Node) -> Tensor:
-    return b.scale(node.inputs[0], node.attrs["scale"])
+    x = node.inputs[0]
+    return b.cast(b.scale(x if is_float(x.dtype) else b.cast(x, FLOAT), node.attrs["scale"]), x.dtype)
 
 
 @graphcore("ScaledAdd")
