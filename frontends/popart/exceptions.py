@@ -86,5 +86,12 @@ def errors_as(exception: type[Exception] = popart_exception) -> Iterator[None]:
         raise exception(str(error)) from error
 
 
+def with_advice(message: str, advice: str) -> popart_exception:
+    """For messages that scripts compare whole: the next step is a note, which tracebacks show below the message."""
+    error = popart_exception(message)
+    error.add_note(advice)
+    return error
+
+
 def not_supported(name: str, needs: str) -> popart_exception:
     return popart_exception(f"{name} is not supported: it needs {needs}, which this simulator does not model.")

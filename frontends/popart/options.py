@@ -49,7 +49,7 @@ class SessionOptions(settings.Settings):
     constantWeights: Annotated[bool, _modelled("On: initialisers are constants. Off: they can be written.")] = True
     convolutionOptions: Annotated[Strings, _modelled(f"{_PLANNER_KEYS} convolutions.")] = {}
     matmulOptions: Annotated[Strings, _modelled(f"{_PLANNER_KEYS} matmuls.")] = {}
-    lstmOptions: Annotated[Strings, _modelled(f"{_PLANNER_KEYS} recurrent layers.")] = {}
+    lstmOptions: Annotated[Strings, _modelled(f"{_PLANNER_KEYS} LSTMs.")] = {}
     partialsTypeMatMuls: Annotated[str, _modelled("`half` or `float` partials for every matmul.")] = ""
     engineOptions: Annotated[Strings, _modelled("The `autoReport` keys write a profile; others have no effect.")] = {}
     syntheticDataMode: Annotated[

@@ -17,7 +17,7 @@ from popart.devices import DeviceInfo
 from popart.dot_files import dot_writer
 from popart.enums import DataType, IrSerializationFormat, TileSet
 from popart.exceptions import OutOfMemoryException as OutOfMemoryException
-from popart.exceptions import not_supported, popart_exception, popart_runtime_error
+from popart.exceptions import not_supported, popart_exception, popart_runtime_error, with_advice
 from popart.ir_json import serialize_ir
 from popart.node_checks import check_nodes
 from popart.optimizers import Optimizer
@@ -78,7 +78,7 @@ class InferenceSession:
         self._compiled.without_effect += session_model.annotations_without_effect(graph)
         self._executable = self._compiled.executable
         if not dataFlow.anchors() and not self._executable.graph.ops:
-            raise popart_exception("All operations in the main graph were pruned, nothing to compute. Add an anchor.")
+            raise with_advice("All operations in the main graph were pruned, nothing to compute", "Add an anchor.")
 
         self._infos = self._tensor_infos()
         used = {tensor for tensor, readers in self._executable.graph.consumers().items() if readers}
@@ -103,7 +103,7 @@ class InferenceSession:
     def _require_prepared(self, method: str) -> None:
         if not self._prepared:
             raise popart_runtime_error(
-                f"Devicex::prepare() must be called before Devicex::{method} is called: call prepareDevice() first."
+                f"Call prepareDevice() first: Devicex::prepare() must be called before Devicex::{method} is called."
             )
 
     # Compiling
@@ -220,7 +220,7 @@ class InferenceSession:
     def _require_variables(self, method: str, names: list[str]) -> None:
         model_files.find_initializers(self._model.graph, names)
         if not set(names) <= set(self._variables):
-            raise popart_exception(f"Cannot call {method} when constantWeights is set. Set the option to False.")
+            raise with_advice(f"Cannot call {method} when constantWeights is set", "Set the option to False.")
 
     def readWeights(self, weightsIo: PyWeightsIO) -> None:
         for name in weightsIo.arrays:
