@@ -1,7 +1,7 @@
 """Reads users' TOML and checks it against pydantic models, with errors in our own words."""
 
 import tomllib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar, get_args
 
@@ -16,19 +16,27 @@ class Settings(pydantic.BaseModel):
 
     model_config = pydantic.ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
 
+    @pydantic.field_validator("*", mode="before")
+    @classmethod
+    def _refuse_booleans_as_numbers(cls, value: Any, info: pydantic.ValidationInfo) -> Any:
+        if isinstance(value, bool) and cls.model_fields[str(info.field_name)].annotation in (int, float):
+            raise ValueError(f"cannot be {value}. It should be a number.")
+        return value
+
 
 S = TypeVar("S", bound=Settings)
 
 
-def validate(model: type[S], values: Mapping[str, Any], what: str) -> S:
+def validate(model: type[S], values: Mapping[str, Any], what: str, other_keys: Sequence[str] = ()) -> S:
+    """`other_keys` were dealt with by the caller, and serve only as suggestions."""
     try:
         return model.model_validate(values)
     except pydantic.ValidationError as failure:
         # A misspelt key also leaves the right one missing: name the cause, not the effect.
         problem = min(failure.errors(), key=lambda error: error["type"] != "extra_forbidden")
-    key = ".".join(map(str, problem["loc"]))
+    key = ".".join(map(str, problem["loc"])).removesuffix(".default")
     if problem["type"] == "extra_forbidden":
-        raise Error(f"{what}: unknown setting {key!r}. {suggest(key, dotted_keys(model))}")
+        raise Error(f"{what}: unknown setting {key!r}. {suggest(key, [*dotted_keys(model), *other_keys])}")
     if problem["type"] == "missing":
         raise Error(f"{what}: the setting {key!r} is missing.")
     if problem["type"] == "value_error":

@@ -13,6 +13,11 @@ def transpose_cycles(elements: np.ndarray, element_bytes: int) -> np.ndarray:
     return 250 + elements * (0.75 if element_bytes == 4 else 0.25)
 
 
+def rearrange_cycles(elements: np.ndarray, element_bytes: int) -> np.ndarray:
+    """Changing how a tensor is blocked: it crosses the exchange once, and is then copied in short runs."""
+    return 250 + elements * (1.25 + element_bytes / 4)
+
+
 def cast_cycles(elements: np.ndarray, from_bytes: int, to_bytes: int) -> np.ndarray:
     return 200 + elements * (max(from_bytes, to_bytes) / VECTOR_BYTES)
 

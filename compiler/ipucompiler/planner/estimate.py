@@ -8,7 +8,7 @@ import numpy as np
 
 from ipucompiler.costs import vertices
 from ipucompiler.costs.exchange import exchange_cycles, receive_cycles
-from ipucompiler.planner.methods import Method, Work, product, unrolled_elements
+from ipucompiler.planner.methods import Method, Work, is_rearranged, product, unrolled_elements
 from ipucompiler.planner.plan import Serial
 from ipucompiler.planner.problem import Problem
 from ipucompiler.target import Device
@@ -46,7 +46,9 @@ class Candidates:
 
     @cached_property
     def replicas(self) -> dict[str, np.ndarray]:
-        return {name: product(self.splits[dim] for dim in self.problem.replica_dims(name)) for name in "xw"}
+        return {
+            name: product(self.splits[dim] for dim in self.problem.replica_dims(name)) for name in self.problem.axes
+        }
 
     @cached_property
     def shares(self) -> list[np.ndarray]:
@@ -158,9 +160,13 @@ def hoisted_operand(problem: Problem, serial: Serial) -> str | None:
 
 
 def vertex_cycles(method: Method, work: Work, serial: Serial, replicas: Mapping[str, np.ndarray]) -> np.ndarray:
-    """One pass of the method, and the slicing of the operands that a serial split asks for."""
+    """One pass of the method, with the slicing and rearranging of this tile's own share of each tensor."""
     problem, cycles = work.problem, method.cycles(method.pad(work))
     for name, element_bytes in ("x", problem.x_bytes), ("w", problem.w_bytes):
         if serial.dim in problem.dims_of(name):
             cycles = cycles + vertices.dynamic_slice_cycles(work.elements(name) / replicas[name], element_bytes)
+        if is_rearranged(problem, method):
+            cycles = cycles + vertices.rearrange_cycles(work.elements(name) / replicas[name], element_bytes)
+    if is_rearranged(problem, method):
+        cycles = cycles + vertices.rearrange_cycles(work.elements("result") / replicas["result"], problem.result_bytes)
     return cycles

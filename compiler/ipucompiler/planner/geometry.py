@@ -55,7 +55,7 @@ class Geometry:
     def tile_cycles(self) -> PerTile:
         """Every pass runs the same loop body, and so takes as long as the first, which is the largest."""
         sizes = {dim: np.maximum(hi - lo, 1.0) for dim, (lo, hi) in self.passes[0].part.items()}
-        replicas = {name: np.array(self._replica(name)[1]) for name in "xw"}
+        replicas = {name: np.array(self._replica(name)[1]) for name in self.problem.axes}
         cycles = vertex_cycles(self.plan.method, Work(self.problem, sizes), self.plan.serial, replicas)
         return np.bincount(self.tile, cycles, self.num_tiles)
 

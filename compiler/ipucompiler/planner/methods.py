@@ -86,6 +86,11 @@ class Method:
         return "batch" if self.swapped else "out"
 
 
+def is_rearranged(problem: Problem, method: Method) -> bool:
+    """Tensors are blocked for matmuls to be swapped and for convolutions not to be. The other way costs extra."""
+    return method.swapped != (problem.kind != "conv")
+
+
 def unrolled_elements(work: Work) -> np.ndarray:
     return work["group"] * work.positions * work["in"] * work.taps
 
@@ -103,8 +108,8 @@ def methods(problem: Problem, device: Device) -> Iterator[Method]:
     for variant in [unit, narrow] if can_narrow else [unit]:
         if problem.taps > 1:
             yield from _matrix_unit_windows(problem, variant, device.workers)
-        yield _matrix_unit(problem, variant, device.workers, swapped=False)
-        yield _matrix_unit(problem, variant, device.workers, swapped=True)
+        for swapped in (False, True) if problem.kind == "conv" else (True, False):
+            yield _matrix_unit(problem, variant, device.workers, swapped)
     if problem.inputs != "float" and problem.windows and max(problem.in_channels, problem.out_channels) <= 4:
         yield from _small_groups(problem, unit, device.workers)
     yield _dot_products(problem, device.workers, swapped=False)

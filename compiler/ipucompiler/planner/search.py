@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from functools import lru_cache
+from functools import lru_cache, partial, reduce
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from ipucompiler.tiles.mapping import combine, pareto, useful_splits
 PASS_COUNTS = (2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 
 _FEW_SPLITS = 64
-"""Up to this many, pruning a set of splits would cost more than scoring it."""
+"""With so few splits or tiles, pruning would cost more than scoring."""
 
 
 def choose(problem: Problem, device: Device, proportion: float) -> Choice:
@@ -65,9 +65,12 @@ def _single_pass_frontier(problem: Problem, device: Device) -> list[Plan]:
 def parallel_splits(problem: Problem, device: Device, method: Method) -> np.ndarray:
     """One column for each candidate, and one row for each of `problem.split_dims`."""
     tiles = device.tiles_per_ipu
+    exhaustive = tiles <= _FEW_SPLITS
 
     def splits_of(dim: str) -> np.ndarray:
         grains = ceil_div(problem.sizes[dim], method.grain(dim))
+        if exhaustive:
+            return np.arange(1, min(grains, tiles) + 1)[None]
         parts = useful_splits(grains, tiles)
         if dim == method.held_dim:
             # An even count can win by letting neighbours share the bus.
@@ -78,7 +81,10 @@ def parallel_splits(problem: Problem, device: Device, method: Method) -> np.ndar
     splits = splits_of("group")
     for dim in problem.summed_dims:
         splits = combine(splits, splits_of(dim), tiles)
-    positions = _field_splits(problem, tiles) if problem.windows else splits_of("batch")
+    if problem.windows and not exhaustive:
+        positions = _field_splits(problem, tiles)
+    else:
+        positions = reduce(partial(combine, most=tiles), map(splits_of, problem.position_dims))
     splits = combine(splits, combine(positions, splits_of("out"), tiles), tiles)
     by_dim = dict(zip(problem.split_dims, splits, strict=True))
     if problem.kind == "conv" and problem.groups > 1:

@@ -55,7 +55,7 @@ def lower_planned(lowering: Lowering, problem: Problem, partials: np.dtype, kern
                 step.repeats_code = current is not boxes.passes[0]
     assert total
     total = _cast(lowering, total, op.output.dtype)
-    total.minor = _axis_of(problem, "result", "out")
+    total.minor = _axis_of(problem, "result", "batch" if problem.kind == "matmul" else "out")
     return total
 
 

@@ -7,6 +7,7 @@ import typer
 from ipucompiler.errors import Error, printable
 from ipusim.cli.devices import devices
 from ipusim.cli.run import run
+from ipusim.cli.validate import validate
 
 BAD_INPUT = 2
 
@@ -18,7 +19,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in run, devices:
+for command in run, devices, validate:
     app.command()(command)
 
 
