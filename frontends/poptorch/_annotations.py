@@ -15,6 +15,7 @@ _PLANNED = {"MatMul", "Gemm", "Einsum", "LSTM", "GRU", "RNN"} | {
     f"{verb}{form}" for verb in ("Gather", "Scatter") for form in ("", "Elements", "ND")
 }
 _VIEWS = {"Identity", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten", "Cast"}
+_WITH_OPTIONAL_OUTPUTS = {"MaxPool", "LayerNormalization", "Dropout"}
 _SEARCH_DEPTH = 2
 
 
@@ -26,12 +27,14 @@ def annotate(graph: ir.Graph, trace: Trace) -> None:
     _remove_unused(graph)
     _apply_multi_convs(graph, trace.contexts)
     for marker in [node for node in graph if (node.domain, node.op_type) == (MARKER_DOMAIN, "AvailableMemory")]:
-        _apply_proportion(graph, marker, trace.contexts)
+        _apply_proportion(graph, marker)
     location = Location()
     for node in graph:
         context = context_of(node, trace.contexts)
         for name, _ in context.attributes:
             node.attributes.add(ir.AttrStrings(name, [entry for key, entry in context.attributes if key == name]))
+        if node.op_type == "MatMul" and context.matmul_attributes:
+            node.attributes.update({a.name: a for a in ir.convenience.convert_attributes(context.matmul_attributes)})
         if trace.blocks:
             if context.location is None and node.op_type not in _VIEWS:
                 raise Error(f"No active Block for a {node.op_type} op: once a Block has ended, ops need a new one.")
@@ -39,12 +42,18 @@ def annotate(graph: ir.Graph, trace: Trace) -> None:
             _locate(node, location)
 
 
+def _is_used(value: ir.Value) -> bool:
+    return bool(value.uses()) or value.is_graph_output()
+
+
 def _remove_unused(graph: ir.Graph) -> None:
     for node in reversed(graph):
         is_needed = node.op_type in ("PrintTensor", "EndLoop", "EndIf")
-        if not is_needed and not any(value.uses() or value.is_graph_output() for value in node.outputs):
+        if not is_needed and not any(map(_is_used, node.outputs)):
             graph.remove(node, safe=True)
-    for name in [name for name, value in graph.initializers.items() if not (value.uses() or value.is_graph_output())]:
+        elif node.op_type in _WITH_OPTIONAL_OUTPUTS and not any(map(_is_used, node.outputs[1:])):
+            node.resize_outputs(1)
+    for name in [name for name, value in graph.initializers.items() if not _is_used(value)]:
         del graph.initializers[name]
 
 
@@ -73,31 +82,27 @@ def _apply_multi_convs(graph: ir.Graph, contexts: Sequence[Context]) -> None:
                     node.attributes.add(ir.convenience.convert_attribute(name, value))
 
 
-def _apply_proportion(graph: ir.Graph, marker: ir.Node, contexts: Sequence[Context]) -> None:
+def _apply_proportion(graph: ir.Graph, marker: ir.Node) -> None:
     marked = marker.inputs[0]
     assert marked is not None
     if producer := marked.producer():
-        for node in _planned_ops(producer, contexts):
-            node.attributes.add(ir.AttrFloat32(PROPORTION, marker.attributes["proportion"].as_float()))
+        _planned_op(producer).attributes.add(ir.AttrFloat32(PROPORTION, marker.attributes["proportion"].as_float()))
     marker.outputs[0].replace_all_uses_with(marked, replace_graph_outputs=True)
     graph.remove(marker, safe=True)
 
 
-def _planned_ops(producer: ir.Node, contexts: Sequence[Context]) -> list[ir.Node]:
+def _planned_op(producer: ir.Node) -> ir.Node:
     """The nearest planned op that no earlier call has claimed, which is how a bias add is passed over."""
     nearest = next(_through_views(producer), producer)
     if nearest.op_type in _CONVOLUTIONS:
-        return [nearest]
+        return nearest
     level = [nearest]
     for _ in range(_SEARCH_DEPTH + 1):
         for node in level:
-            if serial := context_of(node, contexts).serial_matmul:
-                parts = (other for other in node.graph or () if context_of(other, contexts).serial_matmul == serial)
-                return [part for part in parts if part.op_type in _PLANNED]
             if node.op_type in _PLANNED and PROPORTION not in node.attributes:
-                return [node]
+                return node
         level = [found for node in level for before in node.predecessors() for found in _through_views(before)]
-    return [nearest]
+    return nearest
 
 
 def _through_views(node: ir.Node | None) -> Iterator[ir.Node]:

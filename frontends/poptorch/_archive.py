@@ -88,7 +88,7 @@ def read(filename: FileName) -> Archive:
             return Archive(captured, _options(manifest["options"]), weights, manifest["rng_state"])
     except (OSError, EOFError, zipfile.BadZipFile, DecodeError, LookupError, TypeError, ValueError) as error:
         raise UsageError(
-            f"Invalid file {filename}: {error}. Only files from this simulator's save or compileAndExport can be loaded."
+            f"Invalid file {filename}: {error}. Only files from ipusim's save or compileAndExport can be loaded."
         ) from error
 
 

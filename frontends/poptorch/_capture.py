@@ -151,8 +151,9 @@ def _to_proto(model: ir.Model) -> onnx.ModelProto:
     for value in (*model.graph.inputs, *model.graph.initializers.values()):
         value.metadata_props.clear()
     for node in model.graph.all_nodes():
-        for holder in (node, *node.outputs):
-            holder.metadata_props.clear()
+        node.metadata_props.clear()
+        for value in node.outputs:
+            value.metadata_props.clear()
     return ir.to_proto(model)
 
 

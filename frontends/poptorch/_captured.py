@@ -1,12 +1,14 @@
 """A model once it has left torch: an ONNX graph, and how a Python call maps onto it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 import onnx
 import torch
 
+from ipucompiler.formats import held_as
+from ipucompiler.importer.model_files import Model
 from poptorch._arguments import Signature
 from poptorch._trees import Branch, Tree
 from poptorch.errors import Error
@@ -45,12 +47,25 @@ class Captured:
                     )
 
     def with_weights(self, weights: Mapping[str, np.ndarray]) -> onnx.ModelProto:
-        """The graph with the weights as initialisers."""
+        """The graph as an ordinary ONNX model."""
+        return self._with_initializers(onnx.numpy_helper.from_array(weights[name], name) for name in self.weights)
+
+    def for_compiler(self, name: str, weights: Mapping[str, np.ndarray]) -> Model:
+        """The weights are copied once, and stay out of the protobuf, which is slow to fill and limited to 2 GB."""
+        headers = (
+            onnx.TensorProto(
+                name=value.name, data_type=value.type.tensor_type.elem_type, dims=weights[value.name].shape
+            )
+            for value in self.model.graph.input[: len(self.weights)]
+        )
+        copies = {key: array.astype(held_as(array.dtype), order="C") for key, array in weights.items()}
+        return Model(name, self._with_initializers(headers), generated={key: copy.view for key, copy in copies.items()})
+
+    def _with_initializers(self, initializers: Iterable[onnx.TensorProto]) -> onnx.ModelProto:
         model = onnx.ModelProto()
         model.CopyFrom(self.model)
         del model.graph.input[: len(self.weights)]
-        for name in self.weights:
-            model.graph.initializer.append(onnx.numpy_helper.from_array(weights[name], name))
+        model.graph.initializer.extend(initializers)
         return model
 
 

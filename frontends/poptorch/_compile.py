@@ -35,20 +35,20 @@ def compile_captured(captured: Captured, weights: Mapping[str, np.ndarray], opti
         raise not_supported(f"A poptorch.Block or BeginBlock on IPU {captured.num_ipus - 1}", "several IPUs")
     if unknown := [name for name in options.updatable_named_buffers if name not in captured.weights]:
         raise Error(f"Options.updatableNamedBuffers names '{unknown[0]}', which is not a buffer of the model.")
-    model = captured.with_weights(weights)
     if path := os.environ.get("POPTORCH_EXPORT_PROTO_FILE"):
-        model_files.write_whole(path, model.SerializeToString())
+        model_files.write_whole(path, captured.with_weights(weights).SerializeToString())
     session_options = _session_options(options)
     updates = {name: output for name, output in captured.updates.items() if name in captured.weights}
     writable = {*updates, *options.updatable_named_buffers} if session_options.constantWeights else set(weights)
     # As in PopTorch, a proportion for an IPU that the model does not use is no error.
     proportions = {f"IPU{ipu}": p for ipu, p in options.available_memory_proportion.items() if ipu < captured.num_ipus}
+    model_name = options.model_name or "inference"
     compiled = CompiledModel(
-        model,
+        captured.for_compiler(model_name, weights),
         device_for(options, captured.num_ipus),
         DataFlow(options.device_iterations, _anchors(captured, options)),
         session_options,
-        options.model_name or "inference",
+        model_name,
         variables=[name for name in captured.weights if name in writable],
         updates=updates,
         memory_proportion=proportions,

@@ -9,6 +9,9 @@ import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from poptorch._tracing import GRAPHCORE_DOMAIN, emit
+from poptorch.errors import require
+
 
 def _functions(names: str) -> set[Any]:
     return {
@@ -16,6 +19,7 @@ def _functions(names: str) -> set[Any]:
     }
 
 
+_TO_DEVICE = _functions("ipu")
 _PROMOTING = _functions(
     "linear bilinear matmul __matmul__ mm bmm mv dot addmm baddbmm addmv einsum tensordot conv1d conv2d conv3d "
     "conv_transpose1d conv_transpose2d conv_transpose3d prelu lerp cross scaled_dot_product_attention "
@@ -43,8 +47,10 @@ class DeviceSemantics(TorchFunctionMode):
             kwargs["device"] = _on_host(kwargs["device"])
         if func is torch.Tensor.to:
             args = [_on_host(arg) for arg in args]
-        elif func is torch.Tensor.ipu:
+        elif func in _TO_DEVICE:
             return args[0]
+        elif func is F.ctc_loss:
+            return _ctc_loss(*args, **kwargs)
         elif func in _PROMOTING:
             args, kwargs = _promoted(args, kwargs)
         elif func in _INDEX_ARGUMENT:
@@ -54,6 +60,25 @@ class DeviceSemantics(TorchFunctionMode):
             elif keyword in kwargs:
                 kwargs[keyword] = _as_index(kwargs[keyword])
         return func(*args, **kwargs)
+
+
+def _ctc_loss(
+    log_probs: torch.Tensor,
+    targets: torch.Tensor,
+    input_lengths: Any,
+    target_lengths: Any,
+    blank: int = 0,
+    reduction: str = "mean",
+    zero_infinity: bool = False,
+) -> torch.Tensor:
+    """torch reads the lengths on the host, so its own version cannot be captured."""
+    require(log_probs.dim() == 3 and targets.dim() == 2, "ctc_loss needs a batch, with padded targets of rank 2.")
+    lengths = [torch.as_tensor(given) for given in (input_lengths, target_lengths)]
+    attributes = {"blank": blank, "reduction": "None", "zeroInfinity": int(zero_infinity)}
+    losses = emit(GRAPHCORE_DOMAIN, "Ctc", [log_probs, targets, *lengths], [log_probs[0, :, 0]], attributes)[0]
+    if reduction == "mean":
+        return (losses / lengths[1].clamp_min(1)).mean()
+    return losses.sum() if reduction == "sum" else losses
 
 
 def _on_host(device: Any) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 from popart.compiled_model import CompiledModel
 
 Latency = tuple[float, float, float]
-"""The least, greatest and mean seconds over a call's iterations. A simulated device has no jitter, so they are equal."""
+"""The least, greatest and mean seconds over a call's iterations. They are equal, as a simulator has no jitter."""
 
 
 class Timing(abc.ABC):

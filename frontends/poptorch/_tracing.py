@@ -23,10 +23,10 @@ MARKER_DOMAIN = "poptorch"
 class Context:
     """Where an op was called. Graph nodes carry an index into `Trace.contexts`."""
 
+    location: Location | None  # None between the end of one block and the start of the next.
     scopes: tuple[str, ...] = ()
-    location: Location | None = Location()  # None between the end of one block and the start of the next.
     region: int = 0  # The innermost loop body or branch; 0 is the main graph.
-    serial_matmul: int = 0  # Shared by the parts of one serialised matmul.
+    matmul_attributes: Mapping[str, Any] | None = None
     multi_conv: Any = None
     attributes: tuple[tuple[str, str], ...] = ()
 
@@ -46,7 +46,7 @@ class Trace:
         token = _current.set(self)
         try:
             with self._annotation:
-                self._enter(Context())
+                self._enter(Context(Location()))
                 yield
         finally:
             _current.reset(token)

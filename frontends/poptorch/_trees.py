@@ -161,7 +161,8 @@ def from_record(record: Mapping[str, Any]) -> Tree:
             if fields is None:
                 return Branch(name, children, dict)
             plain = list if name == str(list) else tuple
-            make: Any = collections.namedtuple("Result", fields, rename=True)._make if fields else plain
+            kind = collections.namedtuple("Result", fields, rename=True) if fields else plain
+            make = getattr(kind, "_make", kind)
             return Branch(name, children, lambda new: make(new.values()), tuple(fields))
         case {"type": name, "value": value}:
             return Constant(value, name)

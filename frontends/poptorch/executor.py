@@ -48,7 +48,7 @@ def _register(hooks: _Hooks, hook: Callable[[], None]) -> RemovableHandle:
 class _Callable(torch.nn.Module):
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__()
-        self.forward = function  # type: ignore[method-assign]
+        self.forward = function
 
 
 class PoplarExecutor(Timing):
@@ -216,12 +216,13 @@ class PoplarExecutor(Timing):
 
     @property
     def rng_state(self) -> list[int]:
-        return [self._compiled.executable.seed]
+        return list(self._compiled.random_state)
 
     @rng_state.setter
     def rng_state(self, state: list[int]) -> None:
-        with as_poptorch_errors():
-            self._compiled.executable.seed = state[0]
+        is_valid = len(state) == 2 and all(isinstance(part, int) and 0 <= part < 2**64 for part in state)
+        require(is_valid, f"rng_state takes what it gave: the seed and a count of micro-batches, not {state!r}.")
+        self._compiled.random_state = (state[0], state[1])
 
     def setOptimizer(self, optimizer: torch.optim.Optimizer) -> None:
         raise not_supported("setOptimizer", "training")

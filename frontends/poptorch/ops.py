@@ -1,6 +1,5 @@
 """PopTorch's own operations. Outside a compilation each computes the same values in plain torch."""
 
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from numbers import Real
 from typing import Any
@@ -88,26 +87,12 @@ def serializedMatMul(
         return torch.matmul(lhs, rhs)
     require(isinstance(factor, int) and factor > 0, f"serializedMatMul needs a positive factor, not {factor!r}.")
 
-    def split(operand: torch.Tensor, dim: int) -> tuple[torch.Tensor, ...]:
-        size = operand.shape[dim] if operand.dim() >= -dim else 1
-        require(
-            size % factor == 0,
-            f"Invalid serialisation factor {factor} for {mode.value}: it must divide the dimension of size {size}.",
-        )
-        return operand.chunk(factor, dim)
-
     left, right = lhs.unsqueeze(0) if lhs.dim() == 1 else lhs, rhs.unsqueeze(1) if rhs.dim() == 1 else rhs
-    with trace.changed(serial_matmul=trace.new_id()):
-        if mode is MatMulSerializationMode.InputChannels:
-            product = torch.cat([rows @ right for rows in split(left, -2)], -2)
-        elif mode is MatMulSerializationMode.OutputChannels:
-            product = torch.cat([left @ columns for columns in split(right, -1)], -1)
-        else:
-            parts = (a @ b for a, b in zip(split(left, -1), split(right, -2), strict=True))
-            product = functools.reduce(torch.add, (part.float() if keep_precision else part for part in parts))
-            product = product.to(torch.result_type(lhs, rhs))
-        added_dims = [dim for dim, operand in ((-2, lhs), (-1, rhs)) if operand.dim() == 1]
-        return product.squeeze(added_dims) if added_dims else product
+    serialisation = {"mode": mode.value, "factor": factor, "precision": int(keep_precision)}
+    with trace.changed(matmul_attributes={f"__serialize_matmul_{key}": value for key, value in serialisation.items()}):
+        product = left @ right
+    added_dims = [dim for dim, operand in ((-2, lhs), (-1, rhs)) if operand.dim() == 1]
+    return product.squeeze(added_dims) if added_dims else product
 
 
 def dynamic_slice(tensor: torch.Tensor, dim: int, start: torch.Tensor, size: int, step: int = 1) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""torch's optimisers with PopTorch's further settings. They step on the CPU as torch's do; the device does not train."""
+"""torch's optimisers with PopTorch's further settings. They step on the CPU; the device does not train."""
 
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar

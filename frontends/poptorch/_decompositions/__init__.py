@@ -12,6 +12,6 @@ LEFT_TO_TORCH = frozenset(
     """
     atleast_1d atleast_2d atleast_3d hstack vstack broadcast_tensors meshgrid chunk conv1d conv2d conv3d
     cross_entropy_loss nll_loss nll_loss_forward log_sigmoid softplus
-    """.split()  # noqa: SIM905
+    """.split()
 )
 """Ops for which torch's own decomposition is the better one."""

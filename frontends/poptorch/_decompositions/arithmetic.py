@@ -121,7 +121,9 @@ def random_integers(x: Tensor, *bounds: int | None, generator: Any = None) -> Te
     # Without a bound, the range is that in which the type, and float, hold every integer.
     widest = 2 if x.dtype == torch.bool else 2**24
     if x.dtype != torch.bool:
-        widest = min(widest, int(2 / torch.finfo(x.dtype).eps) if x.is_floating_point() else torch.iinfo(x.dtype).max + 1)
+        widest = min(
+            widest, int(2 / torch.finfo(x.dtype).eps) if x.is_floating_point() else torch.iinfo(x.dtype).max + 1
+        )
     return torch.randint(low or 0, high if bounds and high is not None else widest, x.shape).to(x.dtype)
 
 

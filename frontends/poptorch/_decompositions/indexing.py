@@ -92,7 +92,9 @@ def scatter_with_reduction(x: Tensor, dim: int, index: Tensor, source: Any, redu
 
 
 @decomposes(aten.scatter_reduce.two)
-def scatter_reduce(x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, include_self: bool = True) -> Tensor:
+def scatter_reduce(
+    x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, include_self: bool = True
+) -> Tensor:
     if x.dim() == 0:
         return scatter_reduce(x.view(1), 0, index.view(-1), source.view(-1), reduce, include_self).view(())
     source = _used_part(source, index)

@@ -43,7 +43,9 @@ def instance_norm(x: Tensor, scale: Any, bias: Any, mean: Tensor | None, *others
     """The exporter does not update running statistics."""
     if mean is None:
         return NotImplemented
-    return aten.instance_norm.default._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, x, scale, bias, mean, *others)
+    return aten.instance_norm.default._op_dk(
+        torch._C.DispatchKey.CompositeImplicitAutograd, x, scale, bias, mean, *others
+    )
 
 
 @decomposes(aten.scaled_dot_product_attention.default)

@@ -1,0 +1,54 @@
+"""What the poptorch front end adds to the native API, on BERT-base at sequence length 128.
+
+python benchmarks/poptorch_overhead.py
+"""
+
+import time
+
+import torch
+import transformers
+
+import ipusim
+import poptorch
+
+WARM_GOAL = 1.2
+FIRST_GOAL = 1.5
+
+
+def timed(function):
+    started = time.process_time()
+    result = function()
+    return time.process_time() - started, result
+
+
+def native_compile(model, tokens):
+    exported = torch.onnx.export(model, (tokens,), dynamo=True, verbose=False)
+    executable = ipusim.compile(exported.model_proto)
+    executable.profile()  # poptorch needs it too, to know whether the model fits.
+    return executable
+
+
+def main():
+    # Both paths first handle a tiny model, so that neither pays for the other's imports.
+    native_compile(torch.nn.Linear(2, 2).eval(), torch.ones(1, 2))
+    poptorch.inferenceModel(torch.nn.Linear(2, 2))(torch.ones(1, 2))
+
+    model = transformers.BertModel(transformers.BertConfig()).eval()
+    tokens = torch.randint(1000, (1, 128))
+    wrapped = poptorch.inferenceModel(model)
+    first_seconds, _ = timed(lambda: wrapped(tokens))
+    native_seconds, executable = timed(lambda: native_compile(model, tokens))
+    inputs = dict.fromkeys(executable.inputs, tokens.numpy())
+    executable.run(inputs)
+    pairs = [(timed(lambda: wrapped(tokens))[0], timed(lambda: executable.run(inputs))[0]) for _ in range(7)]
+    warm_seconds, run_seconds = map(min, zip(*pairs, strict=True))
+
+    for name, own, against, other, goal in (
+        ("first call", first_seconds, "torch's export and the native compile", native_seconds, FIRST_GOAL),
+        ("warm call", warm_seconds, "the native run", run_seconds, WARM_GOAL),
+    ):
+        print(f"{name}: {own:.2f} s, {own / other:.2f}x {against} ({other:.2f} s); the goal is at most {goal}x")
+
+
+if __name__ == "__main__":
+    main()
