@@ -1,0 +1,1 @@
+"""Questions that take many compilations to answer: sweeps, tuning, explanations and differences."""
