@@ -12,6 +12,7 @@ from ipucompiler.errors import Error
 from ipusim.files import write_text
 
 if TYPE_CHECKING:
+    from ipucompiler.importer.model_files import Model
     from ipucompiler.program import Program
     from ipusim.engine.simulation import Timing
 
@@ -24,7 +25,8 @@ class Profile:
     """As docs/profile.md describes it. `to_dict` gives a copy that is safe to change."""
     program: Program | None = field(default=None, compare=False)
     timing: Timing | None = field(default=None, compare=False)
-    """Like `program`, missing from a profile that was loaded from a file."""
+    model: Model | None = field(default=None, compare=False)
+    """Like `program` and `timing`, missing from a profile that was loaded from a file."""
 
     @property
     def fits(self) -> bool:
