@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ipucompiler.formats import HALF, held_as
+from ipucompiler.formats import FLOAT, HALF, QUARTER, held_as
 
 HALF_MAX = float(np.finfo(np.float16).max)
 
@@ -23,6 +23,8 @@ class Arithmetic:
         result, held = np.asarray(result), held_as(dtype)
         if dtype == HALF:
             return self.round_to_half(result.astype(held, copy=False))
+        if dtype == QUARTER:
+            return result
         return result.astype(dtype, copy=False).astype(held, copy=False)
 
     def round_to_half(self, values: np.ndarray) -> np.ndarray:
@@ -46,4 +48,16 @@ class Arithmetic:
         return np.copysign(rounded, values, out=rounded)
 
 
+def round_to_bits(values: np.ndarray, bits: int, min_exponent: int) -> np.ndarray:
+    binade = np.clip((values.view(np.uint32) & _EXPONENT).view(FLOAT), 2.0**min_exponent, 2.0**100)
+    binade *= np.float32(1.5 * 2 ** (23 - bits))
+    return (values + binade) - binade
+
+
 NEAREST = Arithmetic()
+
+
+def from_host(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """A copy of a user's array as kernels see it, converted if `precision=` changed its type."""
+    converted = array if array.dtype == dtype else NEAREST.settle(array, dtype)
+    return np.array(converted, held_as(dtype), order="C")

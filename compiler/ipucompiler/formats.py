@@ -11,7 +11,8 @@ Format = Literal["float", "half", "quarter", "int"]
 
 FLOAT = np.dtype(np.float32)
 HALF = np.dtype(np.float16)
-QUARTER = np.dtype(ml_dtypes.float8_e4m3fnuz)
+QUARTER = np.dtype(ml_dtypes.float8_e4m3)
+"""The chip's FP8, with a scale for each tensor. No ONNX type maps to it: only the op ToQuarter makes it."""
 INDEX = np.dtype(np.int64)
 BOOL = np.dtype(np.bool_)
 
@@ -24,6 +25,11 @@ _FLOATS: dict[int, Format] = {4: "float", 2: "half", 1: "quarter"}
 @cache
 def is_float(dtype: np.dtype) -> bool:
     return "float" in dtype.name
+
+
+def is_convertible(dtype: np.dtype) -> bool:
+    """Whether `precision=` applies. Floats of a byte or less are quantised data, and stay as they are."""
+    return is_float(dtype) and dtype.itemsize > 1
 
 
 def tile_bytes(dtype: np.dtype) -> int:
