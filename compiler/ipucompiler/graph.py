@@ -7,9 +7,12 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+
+if TYPE_CHECKING:
+    from ipucompiler.training.step import TrainingStep
 
 Shape = tuple[int, ...]
 
@@ -26,7 +29,7 @@ class Phase(StrEnum):
     FORWARD = "forward"
     BACKWARD = "backward"
     UPDATE = "update"
-    """Runs once after every `accumulate` micro-batches, and sees only variables and constants."""
+    """The optimiser. `Graph.sections` says when it runs."""
 
 
 @dataclass(eq=False)
@@ -38,6 +41,17 @@ class Tensor:
     load: Callable[[], np.ndarray] | None = field(default=None, repr=False)
     """Gives a constant's value, or a variable's first one, in `formats.held_as(dtype)`. Profiling never calls it."""
     producer: Op | None = field(default=None, repr=False)
+    off_chip: bool = False
+    """A weight or variable that lives in streaming memory, and is on the tiles only while it is in use."""
+    like: Tensor | None = field(default=None, repr=False)
+    """A tensor of the same shape whose layout this one should take, as optimiser state takes its weight's."""
+    declared: np.dtype | None = field(default=None, repr=False)
+    """The model's own type, where `precision=` may have changed `dtype`."""
+
+    @property
+    def host_dtype(self) -> np.dtype:
+        """The type of the arrays that users pass and get."""
+        return self.dtype if self.declared is None else self.declared
 
     @property
     def size(self) -> int:
@@ -99,6 +113,19 @@ class Graph:
     ops: list[Op] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     """What the report should tell the user about how the model was treated."""
+    training: TrainingStep | None = field(default=None, repr=False)
+    defers_update: bool = True
+
+    def sections(self) -> tuple[list[Op], list[Op]]:
+        """The ops of each micro-batch, and those that run once after every `accumulate` micro-batches.
+
+        The second section sees only variables and constants. It is empty if the update is not deferred: each weight
+        then changes within the micro-batch, as soon as its gradient is known.
+        """
+        if not self.defers_update:
+            return list(self.ops), []
+        update = [op for op in self.ops if op.phase is Phase.UPDATE]
+        return [op for op in self.ops if op.phase is not Phase.UPDATE], update
 
     def all_ops(self) -> Iterator[Op]:
         for op in self.ops:
