@@ -3,10 +3,11 @@
 from os import PathLike
 from typing import Annotated, Any
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from ipucompiler import device_files, limits
 from ipucompiler.formats import Format
+from ipucompiler.topology import IpuCount, Topology, Wires, topology
 from ipucompiler.validation import Settings, validate
 
 Count = Annotated[int, Field(ge=1, le=4096)]
@@ -59,9 +60,31 @@ class CodeSizes(Settings):
     message_bytes: Amount
 
 
-class HostLink(Settings):
+class Link(Settings):
+    """Carries `bytes_per_second` in each direction at once."""
+
     bytes_per_second: Rate
     latency_seconds: Seconds
+
+
+class ChipLink(Link):
+    """`latency_seconds` is that of a route's first hop."""
+
+    hop_seconds: Seconds
+    """What the link adds as a further hop of a route."""
+    sync_seconds: Seconds
+    """What a sync signal takes to cross it."""
+
+
+class HostLink(Link):
+    ipus_per_link: IpuCount
+    """This many neighbouring IPUs share one link."""
+
+
+class StreamingMemory(HostLink):
+    """DRAM beside the chips, which they load from and store to explicitly."""
+
+    bytes_per_ipu: Annotated[int, Field(ge=0, le=2**60)]
 
 
 class Device(Settings):
@@ -69,7 +92,9 @@ class Device(Settings):
 
     name: str
     description: str = ""
-    num_ipus: Annotated[int, Field(ge=1, le=limits.IPUS)] = 1
+    num_ipus: IpuCount = 1
+    max_ipus: IpuCount | None = None
+    """A system's size. A chip has none, and can be had in any number."""
     tiles_per_ipu: Annotated[int, Field(ge=1, le=limits.TILES_PER_IPU)]
     tile_bytes: Annotated[int, Field(ge=1, le=2**40)]
     clock_hz: Annotated[float, Field(ge=1e3, le=1e13)]
@@ -78,6 +103,28 @@ class Device(Settings):
     matrix_unit: MatrixUnits
     code: CodeSizes
     host: HostLink
+    streaming_memory: StreamingMemory
+    ipu_link: ChipLink
+    gateway_link: ChipLink
+    wiring: tuple[Wires, ...]
+
+    @model_validator(mode="after")
+    def _check_system(self) -> "Device":
+        if self.max_ipus and self.num_ipus > self.max_ipus:
+            raise ValueError(
+                f"{self.num_ipus} IPUs were asked for, but it has {self.max_ipus}."
+                " Choose a larger system or a chip, or raise max_ipus."
+            )
+        if lost := self.topology.unreachable():
+            raise ValueError(
+                f"no route leads from IPU 0 to IPU {lost[0]}: {len(lost)} of its {self.num_ipus} IPUs are unreachable."
+                " Add their links to `wiring`."
+            )
+        return self
+
+    @property
+    def topology(self) -> Topology:
+        return topology(self.num_ipus, self.wiring)
 
     @classmethod
     def load(cls, source: "str | PathLike[str] | Device" = "mk2", /, **overrides: Any) -> "Device":
