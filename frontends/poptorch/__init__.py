@@ -7,6 +7,7 @@ if not all(importlib.util.find_spec(name) for name in ("torch", "onnxscript")):
 
 from poptorch import _impl, enums, optim, options, poptorch_core
 from poptorch._hardware import ipuHardwareIsAvailable, ipuHardwareVersion
+from poptorch._hooks import registerPostCompileHook, registerPreCompileHook
 from poptorch._logging import logger, setLogLevel
 from poptorch._tracing import isRunningOnIpu
 from poptorch._trees import ICustomArgParser, registerCustomArgParser
@@ -29,14 +30,7 @@ from poptorch.enums import (
     VariableRetrievalMode,
 )
 from poptorch.errors import Error, RecoverableError, UnrecoverableError
-from poptorch.executor import (
-    PoplarExecutor,
-    inferenceModel,
-    load,
-    registerPostCompileHook,
-    registerPreCompileHook,
-    trainingModel,
-)
+from poptorch.executor import PoplarExecutor
 from poptorch.ops import (
     CPU,
     ctc_beam_search_decoder,
@@ -53,7 +47,7 @@ from poptorch.ops import (
     set_overlap_for_output,
 )
 from poptorch.options import Options, TensorLocationSettings
-from poptorch.scopes import Attribute, BeginBlock, Block, BlockFunction, MultiConv, NameScope, removeBlocks
+from poptorch.scopes import Attribute, BeginBlock, Block, BlockFunction, MultiConv, NameScope, module_repr, removeBlocks
 from poptorch.strategies import (
     ParallelPhasedExecution,
     Phase,
@@ -62,6 +56,7 @@ from poptorch.strategies import (
     ShardedExecution,
     Stage,
 )
+from poptorch.wrapping import inferenceModel, load, trainingModel
 
 __version__ = "3.4.0+ipusim"
 
@@ -118,6 +113,7 @@ __all__ = [
     "isRunningOnIpu",
     "load",
     "logger",
+    "module_repr",
     "nop",
     "optim",
     "options",

@@ -14,7 +14,7 @@ _CONVOLUTIONS = {"Conv", "ConvTranspose"}
 _PLANNED = {"MatMul", "Gemm", "Einsum", "LSTM", "GRU", "RNN"} | {
     f"{verb}{form}" for verb in ("Gather", "Scatter") for form in ("", "Elements", "ND")
 }
-_VIEWS = {"Identity", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten", "Cast"}
+_VIEWS = {"Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten", "Cast"}
 _WITH_OPTIONAL_OUTPUTS = {"MaxPool", "LayerNormalization", "Dropout"}
 _SEARCH_DEPTH = 2
 
@@ -24,6 +24,8 @@ def context_of(node: ir.Node, contexts: Sequence[Context]) -> Context:
 
 
 def annotate(graph: ir.Graph, trace: Trace) -> None:
+    for copy in [node for node in graph if node.op_type == "Identity"]:  # From clones, aliases and idle dropouts.
+        _bypass(graph, copy)
     _remove_unused(graph)
     _apply_multi_convs(graph, trace.contexts)
     for marker in [node for node in graph if (node.domain, node.op_type) == (MARKER_DOMAIN, "AvailableMemory")]:
@@ -83,12 +85,17 @@ def _apply_multi_convs(graph: ir.Graph, contexts: Sequence[Context]) -> None:
 
 
 def _apply_proportion(graph: ir.Graph, marker: ir.Node) -> None:
-    marked = marker.inputs[0]
-    assert marked is not None
-    if producer := marked.producer():
+    if producer := _bypass(graph, marker).producer():
         _planned_op(producer).attributes.add(ir.AttrFloat32(PROPORTION, marker.attributes["proportion"].as_float()))
-    marker.outputs[0].replace_all_uses_with(marked, replace_graph_outputs=True)
-    graph.remove(marker, safe=True)
+
+
+def _bypass(graph: ir.Graph, node: ir.Node) -> ir.Value:
+    """Removes a node that passes its input on, and returns that input."""
+    source = node.inputs[0]
+    assert source is not None
+    node.outputs[0].replace_all_uses_with(source, replace_graph_outputs=True)
+    graph.remove(node, safe=True)
+    return source
 
 
 def _planned_op(producer: ir.Node) -> ir.Node:

@@ -39,7 +39,8 @@ class _Call:
 
     def run(self, trace: Trace, tensors: tuple[torch.Tensor, ...]) -> list[torch.Tensor]:
         given = dict(zip(self.state_names, tensors, strict=False))
-        arguments = _trees.unflatten(self.arguments, iter(tensors[len(given) :]))
+        # Aliases, so that `x.t_()` leaves the shape of the graph's input alone.
+        arguments = _trees.unflatten(self.arguments, map(torch.ops.aten.alias, tensors[len(given) :]))
         args = tuple(arguments.values())[: self.positional_count]
         kwargs = {name: arguments[name] for name in self.keywords}
         state = dict(given)
@@ -84,6 +85,8 @@ def _attributes_restored(model: torch.nn.Module) -> Iterator[None]:
 
 
 def capture(module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], options: Options) -> Captured:
+    if any(isinstance(submodule, torch.jit.ScriptModule) for submodule in module.modules()):
+        raise Error("TorchScript modules are not supported. Pass the torch.nn.Module that was scripted or traced.")
     signature = Signature.of(module.forward)
     arguments, tensors = _trees.flatten(signature.bind(args, kwargs))
     assert isinstance(arguments, Branch)

@@ -16,6 +16,7 @@ from popart.patterns import Patterns
 from poptorch._captured import Captured
 from poptorch._hardware import device_for
 from poptorch._logging import logger
+from poptorch._trees import named_leaves
 from poptorch.enums import ExecutionMode, OutputMode
 from poptorch.errors import Error, not_supported
 from poptorch.options import Options
@@ -55,6 +56,9 @@ def compile_captured(captured: Captured, weights: Mapping[str, np.ndarray], opti
         disable_passes=_patterns(options).disabled_passes(),
         seed=torch.initial_seed() if options.random_seed is None else options.random_seed,
     )
+    for name, (_, leaf) in zip(captured.outputs, named_leaves(captured.results, ""), strict=True):
+        if (shape := compiled.executable.outputs[name].shape) != leaf.shape:
+            raise Error(f"Unsupported op: the ONNX exporter gives '{name}' the shape {shape}, and torch {leaf.shape}.")
     changed = (f"{prefix}{name}" for prefix, group in options.groups().items() for name, _ in group.changed())
     compiled.without_effect += [*changed, *captured.without_effect]
     compiled.prepare()
@@ -70,7 +74,7 @@ def _anchors(captured: Captured, options: Options) -> dict[str, AnchorReturnType
     known = captured.tensor_names() if options.anchored_tensors else []
     for name, is_default, mode, period in options.anchored_tensors.values():
         if name not in known:
-            raise Error(f"Anchor tensor `{name}' not in the model. getTensorNames() lists those that are.")
+            raise Error(f"Anchor tensor '{name}' not in the model. getTensorNames() lists those that are.")
         anchors[name] = default if is_default else returned(OutputMode(mode), period)
     changed_inputs = (output for name, output in captured.updates.items() if name in captured.inputs)
     return anchors | dict.fromkeys(captured.outputs, default) | dict.fromkeys(changed_inputs, AnchorReturnType("All"))

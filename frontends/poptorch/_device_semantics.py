@@ -1,16 +1,19 @@
-"""What PopTorch accepts and plain torch does not: the "ipu" device, mixed float types and 32-bit indices."""
+"""Where PopTorch differs from plain torch: the "ipu" device, mixed float types, 32-bit indices and the like."""
 
 import functools
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch._subclasses.fake_tensor import is_fake
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from poptorch._tracing import GRAPHCORE_DOMAIN, emit
-from poptorch.errors import require
+from poptorch.errors import Error, require
+from poptorch.ops import dynamic_slice
 
 
 def _functions(names: str) -> set[Any]:
@@ -19,7 +22,7 @@ def _functions(names: str) -> set[Any]:
     }
 
 
-_TO_DEVICE = _functions("ipu")
+_IN_PLACE = re.compile(r"(?!requires_grad)[a-z]\w*_|__i(add|sub|mul|truediv|floordiv|mod|pow|and|or|xor)__")
 _PROMOTING = _functions(
     "linear bilinear matmul __matmul__ mm bmm mv dot addmm baddbmm addmv einsum tensordot conv1d conv2d conv3d "
     "conv_transpose1d conv_transpose2d conv_transpose3d prelu lerp cross scaled_dot_product_attention "
@@ -29,7 +32,6 @@ _INDEX_ARGUMENT: dict[Any, tuple[int, str]] = {
     function: argument
     for names, argument in {
         "nll_loss cross_entropy": (1, "target"),
-        "one_hot": (0, "tensor"),
         "take take_along_dim": (1, "indices"),
         "gather scatter scatter_ scatter_add scatter_add_ scatter_reduce scatter_reduce_ "
         "index_copy index_copy_ index_fill index_fill_": (2, "index"),
@@ -45,12 +47,12 @@ class DeviceSemantics(TorchFunctionMode):
         args, kwargs = list(args), dict(kwargs or {})
         if "device" in kwargs:
             kwargs["device"] = _on_host(kwargs["device"])
+        if func in _REPLACEMENTS:
+            return _REPLACEMENTS[func](*args, **kwargs)
+        if _IN_PLACE.fullmatch(getattr(func, "__name__", "")) and args:
+            _require_writable(args[0])
         if func is torch.Tensor.to:
             args = [_on_host(arg) for arg in args]
-        elif func in _TO_DEVICE:
-            return args[0]
-        elif func is F.ctc_loss:
-            return _ctc_loss(*args, **kwargs)
         elif func in _PROMOTING:
             args, kwargs = _promoted(args, kwargs)
         elif func in _INDEX_ARGUMENT:
@@ -79,6 +81,60 @@ def _ctc_loss(
     if reduction == "mean":
         return (losses / lengths[1].clamp_min(1)).mean()
     return losses.sum() if reduction == "sum" else losses
+
+
+def _one_hot(tensor: torch.Tensor, num_classes: int = -1) -> torch.Tensor:
+    require(num_classes != -1, "OneHot num classes must be specified and must be constant.")
+    return F.one_hot(tensor.long(), num_classes)
+
+
+def _bincount(input: torch.Tensor, weights: torch.Tensor | None = None, minlength: int = 0) -> torch.Tensor:
+    require(minlength > 0, "bincount needs a minlength above every value, since that is the size of its result.")
+    weights = torch.ones_like(input, dtype=torch.int64) if weights is None else weights
+    return weights.new_zeros(minlength).scatter_add(0, input.long(), weights)
+
+
+def _set_grad_enabled(enabled: bool) -> None:
+    """Unseen by the exporter, which would move the ops under `no_grad` away from their annotations."""
+    with torch._C.DisableTorchFunction():
+        torch._C._set_grad_enabled(enabled)
+
+
+def _narrow(input: torch.Tensor, dim: int, start: Any, length: int) -> torch.Tensor:
+    if not isinstance(start, torch.Tensor):
+        return input.narrow(dim, start, length)
+    return dynamic_slice(input, dim, torch.where(start < 0, start + input.shape[dim], start), length)
+
+
+def _set_item(target: torch.Tensor, index: Any, value: Any) -> None:
+    """torch would read an index tensor of rank 0 on the host, so it gets rank 1."""
+    _require_writable(target)
+    parts = index if isinstance(index, tuple) else (index,)
+    is_scalar = [isinstance(part, torch.Tensor) and not part.dim() and part.dtype != torch.bool for part in parts]
+    if any(is_scalar):
+        index = tuple(part.view(1) if scalar else part for part, scalar in zip(parts, is_scalar, strict=True))
+        if isinstance(value, torch.Tensor) and value.dim():
+            window = target[tuple(0 if scalar else part for part, scalar in zip(parts, is_scalar, strict=True))]
+            value = torch.empty_like(window).copy_(value).reshape(target[index].shape)
+    target[index] = value
+
+
+def _require_writable(target: Any) -> None:
+    """A tensor with real values is a constant of the graph, and a write would change the user's own copy."""
+    if isinstance(target, torch.Tensor) and not is_fake(target):
+        raise Error("forward changes a tensor that is not an input or a buffer. Register it with register_buffer.")
+
+
+_REPLACEMENTS: dict[Any, Callable[..., Any]] = {
+    F.ctc_loss: _ctc_loss,
+    F.one_hot: _one_hot,
+    torch.Tensor.__setitem__: _set_item,
+    torch.Tensor.data.__get__: torch.Tensor.detach,  # type: ignore[attr-defined]
+    torch._C._set_grad_enabled: _set_grad_enabled,
+    **dict.fromkeys(_functions("bincount"), _bincount),
+    **dict.fromkeys(_functions("narrow"), _narrow),
+    **dict.fromkeys(_functions("ipu"), lambda tensor, *placement: tensor),
+}
 
 
 def _on_host(device: Any) -> Any:

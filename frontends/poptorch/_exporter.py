@@ -7,6 +7,7 @@ to annotations. So its steps are called one by one.
 import contextlib
 import functools
 import logging
+import re
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -14,16 +15,23 @@ from typing import Any
 import onnx_ir as ir
 import torch
 from onnx_ir.passes import common as onnx_passes
+from torch._subclasses.fake_tensor import DataDependentOutputException
+from torch.distributions import Distribution
 from torch.export.graph_signature import InputKind, OutputKind
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, has_free_unbacked_symbols
+from torch.fx.experimental.symbolic_shapes import (
+    GuardOnDataDependentSymNode,
+    PendingUnbackedSymbolNotFound,
+    has_free_unbacked_symbols,
+)
 from torch.onnx._internal.exporter import _constants, _core, _decomp, _errors, _fx_passes, _registration
 
 from poptorch import _decompositions
 from poptorch._tracing import CONTEXT_KEY
-from poptorch.errors import Error
+from poptorch.errors import Error, ForwardError
 
 OPSET = 21
 """Has Gelu and GroupNormalization. Of the exporter's older ops only GridSample differs in it, and that is replaced."""
+_TALKATIVE_LOGGERS = ("torch.onnx", "onnx_ir", "torch._subclasses.fake_tensor", "torch.fx.experimental.symbolic_shapes")
 
 
 class _Function(torch.nn.Module):
@@ -32,32 +40,38 @@ class _Function(torch.nn.Module):
         self.function = function
 
     def forward(self, *tensors: torch.Tensor) -> Any:
-        return self.function(*tensors)
+        """Errors are translated in here, as `torch.export` prints its partial graph when it sees its own."""
+        try:
+            return self.function(*tensors)
+        except (GuardOnDataDependentSymNode, PendingUnbackedSymbolNotFound, DataDependentOutputException) as error:
+            raise Error(
+                "The model's Python code depends on the value of a tensor, which is not known when it is compiled. "
+                "Use torch.where, poptorch.cond or poptorch.dynamic_slice instead."
+            ) from error
+        except RuntimeError as error:
+            if type(error) is not RuntimeError:
+                raise
+            raise ForwardError(str(error)) from error
 
 
 @contextlib.contextmanager
 def _exporting() -> Iterator[None]:
-    """Keeps annotations, avoids fused attention kernels, and hides the exporters' remarks on their own internals."""
+    """Keeps annotations, avoids fused kernels and checks of values, and hides the exporters' remarks on themselves."""
     with contextlib.ExitStack() as stack, warnings.catch_warnings(), torch.fx.traceback.preserve_node_meta():
         warnings.filterwarnings("ignore", category=FutureWarning)
         stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
         torch.backends.mha.set_fastpath_enabled(False)
-        exporter_log = logging.getLogger("torch.onnx")
-        stack.callback(exporter_log.setLevel, exporter_log.level)
-        exporter_log.setLevel(logging.ERROR)
+        stack.callback(Distribution.set_default_validate_args, Distribution._validate_args)
+        Distribution.set_default_validate_args(False)
+        for log in map(logging.getLogger, _TALKATIVE_LOGGERS):
+            stack.callback(log.setLevel, log.level)
+            log.setLevel(logging.CRITICAL)
         yield
 
 
 def export(function: Callable[..., Any], examples: tuple[torch.Tensor, ...]) -> torch.export.ExportedProgram:
-    """Errors from the user's own `forward` pass through as they are."""
-    try:
-        with _exporting():
-            program = torch.export.export(_Function(function), examples, strict=False)
-    except GuardOnDataDependentSymNode as error:
-        raise Error(
-            "The model's Python code depends on the value of a tensor, which is not known when it is compiled. "
-            "Use torch.where, poptorch.cond or poptorch.dynamic_slice instead."
-        ) from error
+    with _exporting():
+        program = torch.export.export(_Function(function), examples, strict=False)
     for node in program.graph.nodes:
         if isinstance(value := node.meta.get("val"), torch.Tensor) and has_free_unbacked_symbols(value.shape):
             raise Error(
@@ -126,4 +140,6 @@ def _copy_contexts(graph: ir.Graph) -> None:
 def _root_cause(error: BaseException) -> str:
     while error.__cause__:
         error = error.__cause__
+    if missing := re.search(r"No ONNX function found for <OpOverload\(op='([\w.]+)'", str(error)):
+        return f"{missing[1]} has no form on the device. Compute it outside the model, or from other ops."
     return str(error).partition("\n")[0]

@@ -35,6 +35,10 @@ class ArgumentTypeError(UsageError, TypeError):
     """An argument of the wrong type."""
 
 
+class ForwardError(Error, RuntimeError):
+    """torch refused an op in `forward`, as it would have on the CPU."""
+
+
 class FrozenOptionsError(Error, AttributeError):
     """A change to options that a model or a data loader already uses."""
 

@@ -2,13 +2,11 @@
 
 import datetime
 import time
-from collections import OrderedDict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.hooks import RemovableHandle
 
 import ipusim
 from popart.compiled_model import CompiledModel
@@ -17,38 +15,14 @@ from poptorch import _archive, _trees
 from poptorch._arguments import matching_tensors
 from poptorch._captured import Captured, module_state
 from poptorch._compile import compile_captured, refuse_unsupported
+from poptorch._hooks import compile_hooks
 from poptorch._logging import follow_environment, logger
 from poptorch._tensors import to_array, to_tensor
 from poptorch._timing import Timing
 from poptorch.enums import ConnectionType, OutputMode
 from poptorch.errors import ArgumentTypeError, Error, UsageError, as_poptorch_errors, not_supported, require
 from poptorch.options import Options
-
-_Hooks = OrderedDict[int, Callable[[], None]]
-_pre_compile_hooks: _Hooks = OrderedDict()
-_post_compile_hooks: _Hooks = OrderedDict()
-
-
-def registerPreCompileHook(hook: Callable[[], None]) -> RemovableHandle:
-    return _register(_pre_compile_hooks, hook)
-
-
-def registerPostCompileHook(hook: Callable[[], None]) -> RemovableHandle:
-    return _register(_post_compile_hooks, hook)
-
-
-def _register(hooks: _Hooks, hook: Callable[[], None]) -> RemovableHandle:
-    if not callable(hook):
-        raise ArgumentTypeError(f"A compile hook must be callable, not {hook!r}.")
-    handle = RemovableHandle(hooks)
-    hooks[handle.id] = hook
-    return handle
-
-
-class _Callable(torch.nn.Module):
-    def __init__(self, function: Callable[..., Any]) -> None:
-        super().__init__()
-        self.forward = function
+from poptorch.scopes import module_repr
 
 
 class PoplarExecutor(Timing):
@@ -59,7 +33,7 @@ class PoplarExecutor(Timing):
 
     def __init__(
         self,
-        model: Callable[..., Any] | None,
+        model: torch.nn.Module | None,
         options: Options | None,
         training: bool = False,
         optimizer: torch.optim.Optimizer | None = None,
@@ -75,7 +49,7 @@ class PoplarExecutor(Timing):
         )
         for used in (options or self._options, self._options):
             used._freeze()
-        self._module = model if isinstance(model, torch.nn.Module | None) else _Callable(model)
+        self._module = model
         self._training = training
         self._optimizer = optimizer
         self._loaded_state: dict[str, torch.Tensor] = {}  # The host's weights, if there is no module.
@@ -103,7 +77,7 @@ class PoplarExecutor(Timing):
         return getattr(module, name)
 
     def __repr__(self) -> str:
-        return "PoplarExecutor(loaded from a file)" if self._module is None else repr(self._module)
+        return "PoplarExecutor(loaded from a file)" if self._module is None else module_repr(self._module)
 
     # Compiling
 
@@ -132,12 +106,9 @@ class PoplarExecutor(Timing):
         from poptorch._capture import capture  # The exporter takes a second to import.
 
         started = time.perf_counter()
-        for hook in list(_pre_compile_hooks.values()):
-            hook()
-        self._build(capture(self.model, args, kwargs, self._options))
-        self._compile_seconds = time.perf_counter() - started
-        for hook in list(_post_compile_hooks.values()):
-            hook()
+        with compile_hooks():
+            self._build(capture(self.model, args, kwargs, self._options))
+            self._compile_seconds = time.perf_counter() - started
 
     def _refuse_unsupported(self) -> None:
         follow_environment()
@@ -332,40 +303,3 @@ def _joined(iterations: np.ndarray) -> torch.Tensor:
     if len(iterations) == 1:
         return to_tensor(iterations[0, ...])
     return to_tensor(iterations).flatten(0, min(1, iterations.ndim - 1))
-
-
-def _checked_model(model: Any) -> Callable[..., Any]:
-    if not callable(model):
-        raise ArgumentTypeError(f"The model must be a torch.nn.Module, not a {type(model).__name__}.")
-    return model.model if isinstance(model, PoplarExecutor) else model
-
-
-def inferenceModel(model: Callable[..., Any], options: Options | None = None) -> PoplarExecutor:
-    """Wraps a module so that calls run on the simulated device."""
-    return PoplarExecutor(_checked_model(model), options)
-
-
-def trainingModel(
-    model: Callable[..., Any], options: Options | None = None, optimizer: torch.optim.Optimizer | None = None
-) -> PoplarExecutor:
-    """The wrapper can be made, but compiling it is refused."""
-    return PoplarExecutor(_checked_model(model), options, training=True, optimizer=optimizer)
-
-
-def load(filename: _archive.FileName, edit_opts_fn: Callable[[Options], Any] | None = None) -> PoplarExecutor:
-    """A runnable model from a file that `save` or `compileAndExport` wrote."""
-    archive = _archive.read(filename)
-    if archive.weights is None:
-        raise UsageError(
-            f"{filename} is a valid PopTorch file but was created with 'export_model=False', so it has no weights. "
-            "Wrap the module with poptorch.inferenceModel, and call loadExecutable on that."
-        )
-    options = archive.options.clone()
-    if options.connection_type == ConnectionType.Never:
-        options.connectionType(ConnectionType.Always)
-    if edit_opts_fn:
-        edit_opts_fn(options)
-    executor = PoplarExecutor(None, options)
-    executor._loaded_state = {name: torch.tensor(array) for name, array in archive.weights.items()}
-    executor._load(archive)
-    return executor

@@ -77,6 +77,19 @@ def removeBlocks(module: torch.nn.Module) -> None:
             del submodule._forward_pre_hooks[key]
 
 
+def module_repr(module: torch.nn.Module) -> str:
+    """The module's `repr`, with the blocks that `BeginBlock` has added."""
+
+    def labelled(original: torch.nn.Module) -> torch.nn.Module:
+        blocks = "".join(f"{original._forward_pre_hooks[key]} " for key in _block_hooks(original))
+        stand_in = torch.nn.Module()
+        vars(stand_in).update(_get_name=lambda: blocks + original._get_name(), extra_repr=original.extra_repr)
+        stand_in._modules.update({name: labelled(child) for name, child in original.named_children()})
+        return stand_in
+
+    return repr(labelled(module))
+
+
 class _Scope:
     """Changes some fields of the context for the ops inside."""
 

@@ -149,6 +149,14 @@ def test_reassigned_buffer_is_refused_and_the_module_is_untouched():
     assert not hasattr(model, "note")
 
 
+def test_tensor_from_outside_the_module_is_a_constant():
+    outside = torch.ones(2)
+    assert poptorch.inferenceModel(lambda x: x.unsqueeze_(0) + outside)(ONES).tolist() == [[2, 2]]
+    with pytest.raises(poptorch.Error, match="register_buffer"):
+        compiled(lambda x: x + outside.add_(1), ONES)
+    assert outside.tolist() == [1, 1]
+
+
 def test_weights_move_only_when_asked():
     first, second = nn.Linear(2, 2, bias=False), nn.Linear(2, 2, bias=False)
     second.weight = first.weight
@@ -199,5 +207,5 @@ def test_anchored_tensor():
     executor(x)
     assert "0/Tanh:0" in executor.getTensorNames()
     assert_close(executor.getAnchoredTensor("inner"), x[2:].tanh())
-    with pytest.raises(poptorch.Error, match="absent. not in the model"):
+    with pytest.raises(poptorch.Error, match="Anchor tensor 'absent' not in the model"):
         compiled(model, x, options=options.anchorTensor("inner", "absent"))

@@ -64,7 +64,7 @@ def test_serialized_matmul():
 @pytest.mark.parametrize(("disable", "name"), [(False, "outer/stack/0/Tanh"), (True, "outer/Tanh")])
 def test_scopes_name_the_ops(disable, name):
     def forward(self, x):
-        with poptorch.NameScope("outer"):
+        with torch.no_grad(), poptorch.NameScope("outer"):
             x = self.stack[0](x)
         return poptorch.nop(x)
 
@@ -157,6 +157,7 @@ def test_blocks_are_recorded(tmp_path, monkeypatch):
         "Exp": 2,
     }
     assert nodes["Exp"]["note"] == [b"key:value"]
+    assert "(body): BeginBlock(user_id=body, ipu_id=0) Tanh()" in repr(poptorch.inferenceModel(model))
     with pytest.raises(poptorch.Error, match="already been assigned"):
         poptorch.BeginBlock(model.body)
     poptorch.removeBlocks(model)

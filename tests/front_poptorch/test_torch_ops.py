@@ -68,6 +68,7 @@ def test_random_ops_have_their_distributions_and_follow_the_seed():
             "randint": torch.randint(2, 6, x.shape),
             "random": torch.empty_like(x).random_(4),
             "multinomial": torch.multinomial(torch.tensor([1.0, 0, 3]), len(x), replacement=True),
+            "distribution": torch.distributions.Uniform(x, 3.0).sample(),
             "rrelu": F.rrelu(-x, training=True),
             "randperm": torch.randperm(len(x)) / len(x),
         }
@@ -122,6 +123,8 @@ def test_exported_onnx_is_valid_and_keeps_the_weights_names(tmp_path, monkeypatc
     ("function", "message"),
     [
         (lambda x: x + 1 if x.sum() > 0 else x, "depends on the value of a tensor"),
+        (lambda x: x @ torch.ones(3), "size mismatch|same reduction dim|shape"),
+        (lambda x: F.one_hot(x.long()), "num classes must be specified"),
         (lambda x: x[x > 0], "static shapes"),
         (lambda x: torch.linalg.eigvalsh(x), "Unsupported ops.*eigh"),
         (lambda x: poptorch.custom_op([x], "Cube", "com.acme", 1, [x]), "com.acme.Cube"),

@@ -1,6 +1,8 @@
 """Elementwise functions, reductions and random numbers."""
 
 import functools
+import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -88,6 +90,36 @@ def median(x: Tensor) -> Tensor:
 @decomposes(aten._cdist_forward.default)
 def cdist(x: Tensor, y: Tensor, p: float, compute_mode: int | None) -> Tensor:
     return torch.linalg.vector_norm(x.unsqueeze(-2) - y.unsqueeze(-3), p, -1)
+
+
+@decomposes(aten._pdist_forward.default)
+def pdist(x: Tensor, p: float = 2) -> Tensor:
+    first, second = torch.triu_indices(len(x), len(x), 1)
+    return torch.linalg.vector_norm(x[first] - x[second], p, -1)
+
+
+def _over_all_dims(reduce: Callable[..., Tensor], x: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
+    """The exporter fails on these without a dimension, or keeps too few."""
+    if dim not in (None, [], ()):
+        return NotImplemented
+    return reduce(x.flatten(), 0).view([1] * (x.dim() * keepdim))
+
+
+for _reduction in (aten.amax, aten.amin, aten.argmax, aten.argmin):
+    TABLE[_reduction.default] = functools.partial(_over_all_dims, _reduction)
+
+
+@decomposes(aten.linalg_vector_norm.default)
+def vector_norm(x: Tensor, ord: float = 2, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Tensor:
+    return _over_all_dims(lambda flat, axis: torch.linalg.vector_norm(flat, ord, axis, dtype=dtype), x, dim, keepdim)
+
+
+@decomposes(aten.arange.start, aten.arange.start_step)
+def arange(start: float, end: float, step: float = 1, dtype: torch.dtype | None = None, **placement: Any) -> Tensor:
+    """The exporter mixes the types of the bounds."""
+    if all(isinstance(number, int) for number in (start, end, step)):
+        return NotImplemented
+    return (torch.arange(math.ceil((end - start) / step)).double() * step + start).to(dtype or torch.float32)
 
 
 @decomposes(aten.randperm.default)

@@ -39,6 +39,24 @@ def copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
     return NotImplemented if source.shape == target.shape else aten.copy(target, source.expand(target.shape))
 
 
+@decomposes(aten.slice_scatter.default)
+def assign_slice(
+    x: Tensor, source: Tensor, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1
+) -> Tensor:
+    """The places are known, so a concatenation does what the exporter would scatter."""
+    if step != 1:
+        return NotImplemented
+    start, end, _ = slice(start, end).indices(x.shape[dim])
+    parts = (aten.slice(x, dim, 0, start), source.to(x.dtype), aten.slice(x, dim, max(start, end)))
+    return torch.cat([part for part in parts if part.shape[dim]] or [x], dim)
+
+
+@decomposes(aten.select_scatter.default)
+def assign_index(x: Tensor, source: Tensor, dim: int, index: int) -> Tensor:
+    start = index % x.shape[dim]
+    return assign_slice(x, source.unsqueeze(dim), dim, start, start + 1)
+
+
 @decomposes(aten.diagonal.default, aten.diagonal_copy.default)
 def diagonal(x: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
     """The exporter multiplies by a mask, which spreads any NaN or infinity."""
@@ -122,6 +140,11 @@ def bucketize(x: Tensor, boundaries: Tensor, out_int32: bool = False, right: boo
     operands, like = [x.to(dtype), boundaries.to(dtype)], [x.int()]
     buckets = emit(GRAPHCORE_DOMAIN, "Bucketize", operands, like, {"right": int(right)})[0]
     return buckets if out_int32 else buckets.long()
+
+
+@decomposes(aten.repeat_interleave.Tensor)
+def repeated_positions(repeats: Tensor, output_size: int) -> Tensor:
+    return bucketize(torch.arange(output_size), repeats.cumsum(0), right=True)
 
 
 @decomposes(aten.searchsorted.Tensor)

@@ -128,10 +128,28 @@ def adaptive_average_pool(x: Tensor, sizes: Sequence[int]) -> Tensor:
         pool = aten.avg_pool2d if len(sizes) == 2 else aten.avg_pool3d
         return pool(x, [x.shape[dim] // sizes[dim] for dim in dims])
     for dim in dims:
-        length, count = x.shape[dim], sizes[dim]
-        windows = (aten.slice(x, dim, i * length // count, -(-(i + 1) * length // count)) for i in range(count))
-        x = torch.cat([window.mean(dim, keepdim=True) for window in windows], dim)
+        x = torch.cat([window.mean(dim, keepdim=True) for window in _adaptive_windows(x, dim, sizes[dim])], dim)
     return x
+
+
+@decomposes(aten.adaptive_max_pool2d.default, aten.adaptive_max_pool3d.default)
+def adaptive_max_pool(x: Tensor, sizes: Sequence[int]) -> tuple[Tensor, Tensor]:
+    rank = len(sizes)
+    if all(length % count == 0 for length, count in zip(x.shape[-rank:], sizes, strict=True)):
+        pool = aten.max_pool2d_with_indices if rank == 2 else aten.max_pool3d_with_indices
+        return pool(x, [length // count for length, count in zip(x.shape[-rank:], sizes, strict=True)])
+    places = torch.arange(x.shape[-rank:].numel()).view(x.shape[-rank:]).expand(x.shape)
+    for dim in range(-1, -rank - 1, -1):
+        best = [window.max(dim, keepdim=True) for window in _adaptive_windows(x, dim, sizes[dim])]
+        windows = zip(_adaptive_windows(places, dim, sizes[dim]), best, strict=True)
+        places = torch.cat([window.gather(dim, own.indices) for window, own in windows], dim)
+        x = torch.cat([own.values for own in best], dim)
+    return x, places
+
+
+def _adaptive_windows(x: Tensor, dim: int, count: int) -> list[Tensor]:
+    length = x.shape[dim]
+    return [aten.slice(x, dim, i * length // count, -(-(i + 1) * length // count)) for i in range(count)]
 
 
 @decomposes(aten.grid_sampler.default, aten.grid_sampler_2d.default, aten.grid_sampler_3d.default)
