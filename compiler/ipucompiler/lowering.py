@@ -6,7 +6,7 @@ from functools import lru_cache
 import numpy as np
 
 from ipucompiler.costs.exchange import exchange_cycles, receive_cycles
-from ipucompiler.costs.vertices import transpose_cycles
+from ipucompiler.costs.regrouping import regroup_cycles
 from ipucompiler.formats import tile_bytes
 from ipucompiler.graph import Graph, Kind, Op, Tensor
 from ipucompiler.ops.registry import definition
@@ -207,7 +207,7 @@ class Lowering:
             or 1 in (source.shape[minor], source.shape[source.minor or 0])
         ):
             return source
-        cycles = transpose_cycles(source.layout.elements, source.element_bytes)
+        cycles = regroup_cycles(source.layout.elements, source.element_bytes, self.op.phase, self.device)
         return self.compute("Transpose", lambda _, piece: piece, [source], source.layout, source.dtype, cycles, minor)
 
 

@@ -51,6 +51,13 @@ class Options(Settings):
     iterations: Repeats = 1
     replicas: Annotated[int, Field(ge=1, le=limits.IPUS)] = 1
     pipeline: bool = False
+    sharding: Literal["off", "manual", "auto"] | None = None
+    """None follows the model's annotations if it has any, and is "auto" if not."""
+    cuts: tuple[str, ...] | None = None
+    """The node at which each IPU after the first begins."""
+    phased: bool = False
+    prefetch: bool = True
+    io_tiles: Annotated[int, Field(ge=0, le=limits.TILES_PER_IPU)] = 0
 
     train: Training | None = None
     accumulate: Repeats = 1
@@ -64,9 +71,13 @@ class Options(Settings):
     on_pass: Callable[[str, Graph], None] | None = None
 
     @property
+    def micro_batches_per_update(self) -> int:
+        return self.accumulate if self.train else 1
+
+    @property
     def micro_batches(self) -> int:
         """Micro-batches for each replica in one run: `iterations`, rounded up to whole weight updates."""
-        return -(-self.iterations // self.accumulate) * self.accumulate
+        return -(-self.iterations // self.micro_batches_per_update) * self.micro_batches_per_update
 
     def proportion_for(self, op: Op) -> float:
         return _most_specific(self.memory_proportion, op, op.origin.memory_proportion) or DEFAULT_PROPORTION
@@ -76,7 +87,7 @@ class Options(Settings):
 
     def check_scopes(self, graph: Graph, num_ipus: int) -> None:
         """A scope that names nothing would be ignored in silence."""
-        known = {"default", "Conv", "MatMul", "Gather"}
+        known = {"default", "Conv", "MatMul", "Gather", "LSTM"}
         known |= {name for op in graph.all_ops() for name in (op.origin.name, op.origin.type)}
         for scope in (*self.memory_proportion, *self.partials):
             if ipu := re.fullmatch(r"IPU(\d+)", scope):

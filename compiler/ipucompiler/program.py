@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
@@ -36,6 +36,8 @@ class Buffer:
     use: Use
     elements: PerTile
     element_bytes: int
+    outlives_trip: bool = False
+    """It carries data from one trip of a pipeline to a later one, and so is always live too."""
 
     @property
     def bytes(self) -> PerTile:
@@ -121,10 +123,69 @@ class View(Step):
 
 
 @dataclass(eq=False, kw_only=True)
-class HostCopy(Step):
-    """Streams: in from the host if it writes, out to the host if it reads."""
+class Transfer(Step):
+    """Data enters or leaves the chip, as fast as the link and the busiest tile allow."""
 
     bytes: int
+    busiest_tile_bytes: int
+
+    @classmethod
+    def of(cls, moved: Sequence[Placed], **fields: Any) -> Self:
+        per_tile = np.sum([x.layout.elements * x.element_bytes for x in moved], axis=0)
+        return cls(bytes=int(per_tile.sum()), busiest_tile_bytes=int(per_tile.max()), **fields)
+
+
+@dataclass(eq=False, kw_only=True)
+class HostCopy(Transfer):
+    """Streams: in from the host if it writes, out to the host if it reads."""
+
+
+@dataclass(eq=False, kw_only=True)
+class RemoteCopy(Transfer, View):
+    """A load from streaming memory, or a store to it. What lies there has a layout but no buffers."""
+
+    is_load: bool
+
+
+@dataclass(eq=False, kw_only=True)
+class LinkCopy(Transfer, View):
+    """Each tile's share goes to the same tile of another IPU. It stands in a Sync."""
+
+    source: int
+    destination: int
+
+
+@dataclass(eq=False, kw_only=True)
+class Ring(Transfer):
+    """This IPU and its like in every other replica each pass `bytes` to the next, `count` times."""
+
+    count: int
+
+
+@dataclass(eq=False, kw_only=True)
+class Sync(Step):
+    """IPUs of a replica wait for each other, and then make these copies all at once. It stands in each one's tree."""
+
+    ipus: Sequence[int]
+    copies: Sequence[Step] = ()
+    """LinkCopy steps, or Stages of them."""
+
+    @property
+    def bodies(self) -> Sequence[Sequence[Step]]:
+        return (self.copies,)
+
+
+@dataclass(eq=False, kw_only=True)
+class Stage(Step):
+    """Part of a pipeline. It runs only on these trips of the Repeat around it."""
+
+    number: int
+    trips: range
+    body: Sequence[Step]
+
+    @property
+    def bodies(self) -> Sequence[Sequence[Step]]:
+        return (self.body,)
 
 
 @dataclass(eq=False, kw_only=True)
@@ -149,12 +210,17 @@ class Branch(Step):
         return self.sides
 
 
-def walk(steps: Sequence[Step], times: int = 1) -> Iterator[tuple[Step, int]]:
+def walk(steps: Sequence[Step], times: int = 1, loop_runs: int = 1) -> Iterator[tuple[Step, int]]:
     """Every step of a tree, with the number of times that it is charged."""
     for step in steps:
         yield step, times
-        for side, body in enumerate(step.bodies):
-            yield from walk(body, times * (step.count if isinstance(step, Repeat) else side == 0))
+        if isinstance(step, Repeat):
+            yield from walk(step.body, times * step.count, times)
+        elif isinstance(step, Stage):
+            yield from walk(step.body, loop_runs * len(step.trips))
+        else:
+            for side, body in enumerate(step.bodies):
+                yield from walk(body, times * (side == 0), loop_runs)
 
 
 @dataclass(eq=False)

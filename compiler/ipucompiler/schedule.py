@@ -2,7 +2,7 @@
 
 import math
 
-from ipucompiler.graph import Graph, Phase
+from ipucompiler.graph import Graph
 from ipucompiler.options import Options
 from ipucompiler.program import HostCopy, Lowered, Placed, Repeat, Step
 
@@ -12,10 +12,10 @@ def schedule(graph: Graph, lowered: Lowered, options: Options) -> list[list[Step
         return sum(math.prod(x.shape) * x.element_bytes for x in streams) if options.host_io else 0
 
     inputs, outputs = ([lowered.placed[x] for x in tensors.values()] for tensors in (graph.inputs, graph.outputs))
-    micro_batch: list[Step] = [HostCopy(bytes=stream_bytes(inputs), writes=inputs)]
+    micro_batch: list[Step] = [HostCopy(bytes=stream_bytes(inputs), busiest_tile_bytes=0, writes=inputs)]
     update: list[Step] = []
-    for op in graph.ops:
-        (update if op.phase is Phase.UPDATE else micro_batch).extend(lowered.steps[op])
-    micro_batch.append(HostCopy(bytes=stream_bytes(outputs), reads=outputs))
-    batch = [Repeat(count=options.accumulate, body=micro_batch), *update]
-    return [[Repeat(count=options.micro_batches // options.accumulate, body=batch)]]
+    for steps, ops in zip((micro_batch, update), graph.sections(), strict=True):
+        steps += [step for op in ops for step in lowered.steps[op]]
+    micro_batch.append(HostCopy(bytes=stream_bytes(outputs), busiest_tile_bytes=0, reads=outputs))
+    batch = [Repeat(count=options.micro_batches_per_update, body=micro_batch), *update]
+    return [[Repeat(count=options.micro_batches // options.micro_batches_per_update, body=batch)]]

@@ -12,7 +12,8 @@ from typer import Argument, Option
 from ipucompiler.errors import Error
 
 if TYPE_CHECKING:
-    from ipusim import Device, Executable
+    from ipusim import Executable
+    from ipusim.studies.settings import Setup
 
 ModelName = Annotated[
     str,
@@ -28,7 +29,10 @@ def _text(help: str, metavar: str, *names: str) -> Any:
 class CompileFlags:
     """Values stay text here, so that a sweep can read a list or a range in any of them."""
 
-    device: Annotated[str, _text("A name from `ipusim devices`, or a TOML file. Default: mk2.", "NAME")] = "mk2"
+    settings: Annotated[
+        str | None, _text("Start from a file that `ipusim tune` saved. Other flags override it.", "FILE")
+    ] = None
+    device: Annotated[str | None, _text("A name from `ipusim devices`, or a TOML file. Default: mk2.", "NAME")] = None
     num_ipus: Annotated[str | None, _text("Chips in the system.", "N")] = None
     tiles_per_ipu: Annotated[str | None, _text("Tiles on each chip.", "N")] = None
     set_: Annotated[list[str] | None, _text("Change any figure of the device.", "KEY=VALUE", "--set")] = None
@@ -46,6 +50,13 @@ class CompileFlags:
     iterations: Annotated[str | None, _text("Micro-batches for each replica in one run.", "N")] = None
     replicas: Annotated[str | None, _text("Copies of the model, each on its own IPUs.", "N")] = None
     pipeline: Annotated[bool | None, Option(help="Overlap micro-batches across a replica's IPUs.")] = None
+    sharding: Annotated[
+        str | None, _text("How ops get their IPU. Default: by annotations if any, else auto.", "off|manual|auto")
+    ] = None
+    cut: Annotated[list[str] | None, _text("Begin the next IPU at this node. Give one for each cut.", "NODE")] = None
+    phased: Annotated[bool | None, Option(help="Keep weights in streaming memory, and load them for use.")] = None
+    prefetch: Annotated[bool | None, Option(help="Have the host ready the next input early, as by default.")] = None
+    io_tiles: Annotated[str | None, _text("Tiles on each chip that only stream to and from the host.", "N")] = None
     train: Annotated[str | None, _text("Profile a training step with this optimiser, such as adam.", "NAME")] = None
     accumulate: Annotated[str | None, _text("Micro-batches for each weight update.", "N")] = None
     recompute: Annotated[bool | None, Option(help="Recompute activations in the backward pass.")] = None
@@ -54,15 +65,26 @@ class CompileFlags:
     seed: Annotated[str | None, _text("Seeds random ops and stochastic rounding.", "N")] = None
     disable_pass: Annotated[list[str] | None, _text("Switch off a compiler pass.", "NAME")] = None
 
-    def load_device(self) -> "Device":
-        from ipusim import Device
+    def typed(self) -> "Setup":
+        from ipusim.studies.settings import Setup
 
         figures = pairs(self.set_, "--set") | given(num_ipus=self.num_ipus, tiles_per_ipu=self.tiles_per_ipu)
-        return Device.load(self.device, **{key: scalar(text) for key, text in figures.items()})
+        return Setup(self.device, {key: scalar(text) for key, text in figures.items()}, self._typed_options())
 
-    def options(self) -> dict[str, Any]:
+    def stored(self) -> "Setup":
+        from ipusim.studies.settings import Setup
+
+        return Setup.load(self.settings) if self.settings else Setup()
+
+    def setup(self) -> "Setup":
+        return self.stored().updated(self.typed())
+
+    def compile(self, model: str, **more: Any) -> "Executable":
+        return self.setup().with_options(**more).compile(model)
+
+    def _typed_options(self) -> dict[str, Any]:
         """The keywords for `ipusim.compile`, leaving out those that were not given."""
-        counts = given(iterations=self.iterations, replicas=self.replicas, accumulate=self.accumulate, seed=self.seed)
+        counts = given(**{name: getattr(self, name) for name in _COUNTS})
         scoped = [text if "=" in text else f"default={text}" for text in self.memory_proportion or ()]
         proportions = {scope: scalar(text) for scope, text in pairs(scoped, "--memory-proportion").items()}
         shapes = pairs(self.shape, "--shape")
@@ -70,22 +92,22 @@ class CompileFlags:
             memory_proportion=proportions or None,
             dims={name: scalar(text) for name, text in pairs(self.dim, "--dim").items()} or None,
             shapes={name: [scalar(size) for size in text.split(",") if size] for name, text in shapes.items()} or None,
+            cuts=self.cut or None,
             disable_passes=self.disable_pass or None,
             **{name: scalar(text) for name, text in counts.items()},
             **{name: getattr(self, name) for name in _PASSED_AS_GIVEN},
         )
 
-    def compile(self, model: str, **more: Any) -> "Executable":
-        import ipusim
 
-        return ipusim.compile(model, self.load_device(), **self.options() | more)
-
-
+_COUNTS = ("iterations", "replicas", "accumulate", "seed", "io_tiles")
 _PASSED_AS_GIVEN = (
     "partials",
     "precision",
     "host_io",
     "pipeline",
+    "sharding",
+    "phased",
+    "prefetch",
     "train",
     "recompute",
     "stochastic_rounding",

@@ -1,15 +1,16 @@
 """The loops of a run: micro-batches, replicas and weight updates."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
+from itertools import product
 from typing import Any
 
 import numpy as np
 
 from ipucompiler import host_memory
-from ipucompiler.arithmetic import Arithmetic
-from ipucompiler.formats import held_as
-from ipucompiler.graph import Kind, Op, Phase, Tensor
+from ipucompiler.arithmetic import Arithmetic, from_host
+from ipucompiler.graph import Kind, Op, Tensor
+from ipucompiler.ops.collectives import COLLECTIVES, across_replicas
 from ipucompiler.program import Program
 from ipusim.values import feeds
 from ipusim.values.tile_exact import TileMachine
@@ -17,72 +18,69 @@ from ipusim.values.variables import Variables
 from ipusim.values.whole import ReadSource, WholeMachine, last_reads
 
 Machine = WholeMachine | TileMachine
+Assigned = dict[str, list[np.ndarray]]
+"""The new value of a variable on each replica."""
 
 
 class Runner:
     def __init__(self, program: Program) -> None:
         self.program = program
-        self.variables = Variables(program.graph.variables)
+        self.variables = Variables(program.graph.variables, program.options.replicas)
         self.seed = program.options.seed
         self.micro_batches_run = 0
         self._constants: dict[Tensor, np.ndarray] = {}
 
     def run(self, inputs: Mapping[str, Any], tile_exact: bool) -> dict[str, np.ndarray]:
-        """Variables change only if the whole run succeeds."""
+        """Variables change only if the whole run succeeds. A pipeline's order changes no value, so it is not kept."""
         graph, options = self.program.graph, self.program.options
         streams, leading = feeds.micro_batches(inputs, graph.inputs, options.micro_batches, options.replicas)
         self._check_host_memory(tile_exact)
         outputs = {
-            name: np.empty((options.micro_batches, options.replicas, *tensor.shape), tensor.dtype)
+            name: np.empty((options.micro_batches, options.replicas, *tensor.shape), tensor.host_dtype)
             for name, tensor in graph.outputs.items()
         }
-        assigned: dict[str, np.ndarray] = {}
+        micro_batch, update = graph.sections()
+        assigned: Assigned = {}
+
+        def run_section(ops: list[Op], index: int) -> list[Machine]:
+            fed = {name: array[index] for name, array in streams.items()}
+            count, before = self.micro_batches_run + index, dict(assigned)
+            machines = [self._machine(fed, before, count, replica, tile_exact) for replica in range(options.replicas)]
+            _run_in_step(machines, ops)
+            for op in (op for op in ops if op.type == "Assign"):
+                assigned[op.inputs[0].name] = [machine.read(op.output) for machine in machines]
+            return machines
+
         with np.errstate(all="ignore"):
             for index in range(options.micro_batches):
-                fed = {name: array[index, 0] for name, array in streams.items()}
-                machine = self._machine(fed, assigned, self.micro_batches_run + index, tile_exact)
-                self._run_section(machine, self._sections[0])
-                for name, tensor in graph.outputs.items():
-                    outputs[name][index, 0] = machine.read(tensor)
-                assigned = assigned | self._assignments(machine, self._sections[0])
-                if (index + 1) % options.accumulate == 0 and self._sections[1]:
-                    machine = self._machine({}, assigned, self.micro_batches_run + index, tile_exact)
-                    self._run_section(machine, self._sections[1])
-                    assigned = assigned | self._assignments(machine, self._sections[1])
+                machines = run_section(micro_batch, index)
+                for (name, tensor), replica in product(graph.outputs.items(), range(options.replicas)):
+                    outputs[name][index, replica] = machines[replica].read(tensor)
+                machines.clear()
+                if update and (index + 1) % options.micro_batches_per_update == 0:
+                    run_section(update, index)
         self.variables.held |= assigned
         self.micro_batches_run += options.micro_batches
         return {name: array.reshape(leading + array.shape[2:]) for name, array in outputs.items()}
 
     @cached_property
-    def _sections(self) -> list[list[Op]]:
-        """The ops of a micro-batch, and those of an update."""
-        return [
-            [op for op in self.program.graph.ops if (op.phase is Phase.UPDATE) == update] for update in (False, True)
-        ]
-
-    @cached_property
     def _dropped(self) -> dict[Op, list[Tensor]]:
         return last_reads(self.program.graph)
 
-    def _run_section(self, machine: Machine, ops: list[Op]) -> None:
-        for op in ops:
-            machine.execute(op)
-
-    def _assignments(self, machine: Machine, ops: list[Op]) -> dict[str, np.ndarray]:
-        return {op.inputs[0].name: machine.read(op.output) for op in ops if op.type == "Assign"}
-
     def _machine(
-        self, fed: Mapping[str, np.ndarray], assigned: Mapping[str, np.ndarray], count: int, tile_exact: bool
+        self, fed: Mapping[str, np.ndarray], assigned: Assigned, count: int, replica: int, tile_exact: bool
     ) -> Machine:
-        seed = np.array([*divmod(self.seed, 2**32), count % 2**32, 0], np.uint32)
+        options, shared_seed = self.program.options, [*divmod(self.seed, 2**32), count % 2**32]
+        seed = np.array([*shared_seed, replica], np.uint32)
         readers: dict[Kind, ReadSource] = {
             Kind.CONSTANT: self._constant,
-            Kind.VARIABLE: lambda x: assigned[x.name] if x.name in assigned else self.variables.current(x.name),
-            # A copy, since a variable may come to hold it.
-            Kind.STREAM: lambda x: np.array(fed[x.name], held_as(x.dtype), order="C"),
+            Kind.VARIABLE: lambda x: (assigned.get(x.name) or self.variables.current(x.name))[replica],
+            Kind.STREAM: lambda x: from_host(fed[x.name][replica], x.dtype),
             Kind.SEED: lambda x: seed,
         }
-        arithmetic = Arithmetic(np.random.default_rng(seed) if self.program.options.stochastic_rounding else None)
+        # Replicas round alike, or their weights would drift apart.
+        generator = np.random.default_rng(shared_seed) if options.stochastic_rounding else None
+        arithmetic = Arithmetic(generator, checks=options.float_checks)
 
         def read_source(tensor: Tensor) -> np.ndarray:
             return readers[tensor.kind](tensor)
@@ -120,3 +118,14 @@ class Runner:
             peak = max(peak, live + 2 * made)
             live += made - sum(map(host_memory.host_bytes, self._dropped[op]))
         return peak
+
+
+def _run_in_step(machines: Sequence[Machine], ops: Sequence[Op]) -> None:
+    for op in ops:
+        if op.type in COLLECTIVES and len(machines) > 1:
+            results = across_replicas(op, [machine.read(op.inputs[0]) for machine in machines])
+            for machine, result in zip(machines, results, strict=True):
+                machine.execute(op, [result])
+        else:
+            for machine in machines:
+                machine.execute(op)

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from ipucompiler.arithmetic import from_host
 from ipucompiler.errors import Error, suggest
-from ipucompiler.formats import held_as
 from ipucompiler.graph import Tensor
 from ipusim.values.feeds import checked_array
 
@@ -18,10 +18,11 @@ class UnknownVariable(Error, KeyError):
 class Variables(Mapping[str, np.ndarray]):
     """Reading gives a copy and writing takes one, so the caller's arrays never alias the device's."""
 
-    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
+    def __init__(self, tensors: Mapping[str, Tensor], replicas: int) -> None:
         self.tensors = tensors
-        self.held: dict[str, np.ndarray] = {}
-        """Those that have been loaded or written, as kernels see them. These arrays are replaced, never changed."""
+        self.replicas = replicas
+        self.held: dict[str, list[np.ndarray]] = {}
+        """Those that have been loaded or written, as each replica's kernels see them: replaced, never changed."""
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.tensors)
@@ -33,18 +34,29 @@ class Variables(Mapping[str, np.ndarray]):
         return name in self.tensors
 
     def __getitem__(self, name: str) -> np.ndarray:
-        return self.current(name).astype(self.tensors[name].dtype, order="C")
+        """The first replica's value."""
+        return self.current(name)[0].astype(self.tensors[name].host_dtype, order="C")
 
     def __setitem__(self, name: str, value: Any) -> None:
+        """Every replica takes the value."""
         tensor = self._tensor(name)
         array = checked_array(value, tensor, f"variable {name!r}", [()])
-        self.held[name] = array.astype(held_as(tensor.dtype), order="C")
+        self.held[name] = [from_host(array, tensor.dtype)] * self.replicas
 
-    def current(self, name: str) -> np.ndarray:
+    def by_replica(self, name: str) -> np.ndarray:
+        """Each replica's value, along a leading axis."""
+        return np.stack(self.current(name)).astype(self.tensors[name].host_dtype)
+
+    def set_by_replica(self, name: str, values: Any) -> None:
+        tensor = self._tensor(name)
+        arrays = checked_array(values, tensor, f"variable {name!r}", [(self.replicas,)])
+        self.held[name] = [from_host(array, tensor.dtype) for array in arrays]
+
+    def current(self, name: str) -> list[np.ndarray]:
         if name not in self.held:
             load = self._tensor(name).load
             assert load
-            self.held[name] = load()
+            self.held[name] = [load()] * self.replicas
         return self.held[name]
 
     def _tensor(self, name: str) -> Tensor:

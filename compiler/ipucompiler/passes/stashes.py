@@ -1,0 +1,7 @@
+from ipucompiler.graph import Graph
+from ipucompiler.options import Options
+from ipucompiler.target import Device
+
+
+def stash_activations(graph: Graph, device: Device, options: Options) -> None:
+    pass
