@@ -7,9 +7,9 @@ import numpy as np
 
 from ipucompiler.arithmetic import Arithmetic
 from ipucompiler.formats import held_as
-from ipucompiler.graph import Graph, Op, Tensor
+from ipucompiler.graph import Graph, Kind, Op, Tensor
 from ipucompiler.ops.registry import apply
-from ipucompiler.program import Buffer, Compute, Exchange, Placed, Program, Step, View, WholeCompute
+from ipucompiler.program import Buffer, Compute, Exchange, Placed, Program, Step, Use, View, WholeCompute
 from ipusim.values.tile_store import BrokenPlan, Scattered, exchange
 from ipusim.values.whole import ReadSource
 
@@ -22,13 +22,17 @@ class TileMachine:
         self.arithmetic = arithmetic
         self.program = program
         self.store: dict[Placed, Scattered] = {}
+        parameters = {x for op in program.graph.all_ops() for body in op.bodies for x in body.inputs.values()}
         self._sources = {
-            placed: tensor for tensor, placed in program.lowered.placed.items() if not tensor.producer or tensor.load
+            placed: tensor
+            for tensor, placed in program.lowered.placed.items()
+            if (tensor.load or not tensor.producer) and tensor not in parameters
         }
+        self._seeds: dict[Tensor, np.ndarray] = {}
         self._assigned: dict[Tensor, np.ndarray] = {}
         self._held: dict[Buffer, np.ndarray] = {}
         self._held_bytes = np.zeros((len(program.memory), program.device.tiles_per_ipu), np.int64)
-        self._users: dict[Buffer, list[Placed]] = defaultdict(list)
+        self._users: dict[Buffer, set[Placed]] = defaultdict(set)
         self._ipu_of: dict[Buffer, int] = {}
         self._freed_after: dict[Step, list[Buffer]] = defaultdict(list)
         for ipu, memory in enumerate(program.memory):
@@ -41,15 +45,16 @@ class TileMachine:
             return self._assigned[tensor]
         return self._whole(self.program.lowered.placed[tensor])
 
-    def execute(self, op: Op) -> None:
+    def execute(self, op: Op, given: list[np.ndarray] | None = None) -> None:
+        """`given` has the results of a collective, which one replica cannot work out alone."""
         for step in self.program.lowered.steps[op]:
-            self.run_step(step)
+            self.run_step(step, given)
             if op.type == "Assign" and self.program.lowered.placed[op.output] in step.writes:
                 self._assigned[op.output] = self.read(op.output)
             for buffer in self._freed_after.get(step, ()):
                 self._free(buffer)
 
-    def run_step(self, step: Step) -> None:
+    def run_step(self, step: Step, given: list[np.ndarray] | None = None) -> None:
         """Loops and branches are driven by their op's kernel, which the WholeCompute after them calls."""
         if isinstance(step, Compute):
             self._compute(step)
@@ -58,7 +63,7 @@ class TileMachine:
         elif isinstance(step, View):
             self._view(step)
         elif isinstance(step, WholeCompute):
-            self._compute_whole(step)
+            self._compute_whole(step, given)
 
     def _exchange(self, step: Exchange) -> None:
         sent_bytes = received_bytes = np.zeros_like(step.sent_bytes)
@@ -71,11 +76,12 @@ class TileMachine:
             raise BrokenPlan(f"{step.op and step.op.origin} moved other bytes than it was charged for")
 
     def _compute(self, step: Compute) -> None:
+        assert step.op
         [result] = step.writes
         layout, operands = result.layout, []
         for placed in step.reads:
             if placed.immediate:
-                operands.append([self.read_source(placed.immediate)] * len(layout))
+                operands.append([self._immediate(placed.immediate)] * len(layout))
             elif np.array_equal(placed.layout.tile, layout.tile):
                 operands.append(self._get(placed).pieces)
             else:
@@ -85,8 +91,10 @@ class TileMachine:
             if 0 in extents:
                 pieces.append(np.empty(extents, held_as(result.dtype)))
             else:
-                piece = step.kernel(box, *(operand[box] for operand in operands))
-                pieces.append(self.arithmetic.settle(piece, result.dtype).reshape(extents))
+                own = [operand[box] for operand in operands]
+                pieces.append(
+                    self.arithmetic.store(step.op, own, step.kernel(box, *own), result.dtype).reshape(extents)
+                )
         if step.in_place:
             # Whatever else looked at this memory is gone, so reading it later is caught.
             for buffer in result.buffers:
@@ -101,22 +109,35 @@ class TileMachine:
             raise BrokenPlan(f"a view in {step.op and step.op.origin} would move data between tiles")
         self._put(Scattered.cut(result, step.kernel(*wholes)))
 
-    def _compute_whole(self, step: WholeCompute) -> None:
+    def _compute_whole(self, step: WholeCompute, given: list[np.ndarray] | None) -> None:
         assert step.op
-        results = apply(step.op, [self._whole(placed) for placed in step.reads], self.arithmetic, self._run_body)
+        operands = [self._whole(placed) for placed in step.reads]
+        results = given or apply(step.op, operands, self.arithmetic, self._run_body)
         for placed, whole in zip(step.writes, results, strict=True):
             self._put(Scattered.cut(placed, whole))
 
     def _run_body(self, body: Graph, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
-        given = dict(zip(body.inputs.values(), arrays, strict=True))
-        inner = TileMachine(lambda x: given[x] if x in given else self.read_source(x), self.arithmetic, self.program)
-        inner._sources |= {self.program.lowered.placed[tensor]: tensor for tensor in given}
+        """One trip of a loop, or one side of a branch. What it allocates is gone when it ends."""
+        outside = set(self._held)
+        for parameter, array in zip(body.inputs.values(), arrays, strict=True):
+            placed = self.program.lowered.placed.get(parameter)
+            if parameter.kind is Kind.SEED:
+                self._seeds[parameter] = array
+            elif placed and not placed.immediate:
+                self._put(Scattered.cut(placed, array))
         for op in body.ops:
-            inner.execute(op)
-        return [inner.read(tensor) for tensor in body.outputs.values()]
+            self.execute(op)
+        results = [self.read(tensor) for tensor in body.outputs.values()]
+        for buffer in self._held.keys() - outside:
+            if buffer.use is not Use.WEIGHTS:
+                self._free(buffer)
+        return results
+
+    def _immediate(self, tensor: Tensor) -> np.ndarray:
+        return self._seeds[tensor] if tensor in self._seeds else self.read_source(tensor)
 
     def _whole(self, placed: Placed) -> np.ndarray:
-        return self.read_source(placed.immediate) if placed.immediate else self._get(placed).assemble()[0]
+        return self._immediate(placed.immediate) if placed.immediate else self._get(placed).assemble()[0]
 
     def _get(self, placed: Placed) -> Scattered:
         if placed in self._sources:
@@ -128,7 +149,7 @@ class TileMachine:
     def _put(self, scattered: Scattered) -> None:
         self.store[scattered.placed] = scattered
         for buffer in scattered.placed.buffers:
-            self._users[buffer].append(scattered.placed)
+            self._users[buffer].add(scattered.placed)
             if buffer not in self._held:
                 ipu, self._held[buffer] = self._ipu_of[buffer], scattered.held_bytes()
                 self._held_bytes[ipu] += self._held[buffer]
