@@ -17,7 +17,7 @@ import pathlib, sys, time, zigzag
 from zigzag.api import get_hardware_performance_zigzag
 inputs = pathlib.Path(zigzag.__file__).parent / "inputs"
 start = time.perf_counter()
-get_hardware_performance_zigzag(sys.argv[1], str(inputs / "hardware/tpu_like.yaml"), str(inputs / "mapping/tpu_like.yaml"))
+get_hardware_performance_zigzag(sys.argv[1], f"{inputs}/hardware/tpu_like.yaml", f"{inputs}/mapping/tpu_like.yaml")
 print(time.perf_counter() - start)
 """
 

@@ -22,6 +22,8 @@ class Fabric(Settings):
     bytes_per_cycle: Rate
     shared_bytes_per_cycle: Rate
     """What each of two neighbouring tiles receives when both take the same data."""
+    efficiency: Annotated[float, Field(ge=0.01, le=1)]
+    """The share of those rates that a scheduled exchange reaches."""
     latency_cycles: Amount
     sync_cycles: Amount
 
@@ -99,6 +101,7 @@ class Device(Settings):
     tile_bytes: Annotated[int, Field(ge=1, le=2**40)]
     clock_hz: Annotated[float, Field(ge=1e3, le=1e13)]
     workers: Count
+    subword_copy_cycles: Annotated[float, Field(ge=0, le=1e6)]
     exchange: Fabric
     matrix_unit: MatrixUnits
     code: CodeSizes
@@ -133,7 +136,9 @@ class Device(Settings):
             figures, label = source.model_dump(), source.name
         else:
             figures, label = device_files.read(source), str(source)
-        return validate(cls, device_files.override(figures, overrides), f"device {label!r}")
+        return validate(
+            cls, device_files.override(figures, overrides), f"device {label!r}", ("extends", "format_version")
+        )
 
     def peak_flops(self, inputs: Format, partials: Format) -> float | None:
         """One chip's peak in this mode, counting a multiply and an add as two; None if it lacks the mode."""

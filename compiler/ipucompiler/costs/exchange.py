@@ -11,4 +11,5 @@ def receive_cycles(received_bytes: np.ndarray, shares_bus: np.ndarray | bool, fa
 
 def exchange_cycles(sent_bytes: np.ndarray, receiving_cycles: np.ndarray, fabric: Fabric) -> np.ndarray:
     """A tile sends and receives at once, so the longer of the two sets its time."""
-    return fabric.latency_cycles + np.ceil(np.maximum(sent_bytes / fabric.bytes_per_cycle, receiving_cycles))
+    busiest_cycles = np.maximum(sent_bytes / fabric.bytes_per_cycle, receiving_cycles)
+    return fabric.latency_cycles + np.ceil(busiest_cycles / fabric.efficiency)

@@ -16,6 +16,9 @@ from ipucompiler.passes.in_place import in_place
 from ipucompiler.passes.partition import partition
 from ipucompiler.passes.patterns import fuse_patterns
 from ipucompiler.passes.precision import convert_precision
+from ipucompiler.passes.recompute import recompute
+from ipucompiler.passes.stashes import stash_activations
+from ipucompiler.passes.streaming import stream_weights
 from ipucompiler.passes.transposes import cancel_transposes
 from ipucompiler.target import Device
 
@@ -44,11 +47,23 @@ PASSES: dict[str, Pass] = {
     "convert_precision": convert_precision,
     "differentiate": differentiate,
     "partition": partition,
+    "recompute": recompute,
+    "stash_activations": stash_activations,
+    "stream_weights": stream_weights,
     "expand_composites": _everywhere(expand_composites),
     "order_assignments": _everywhere(order_assignments),
     "in_place": _everywhere(in_place),
 }
-REQUIRED = ("convert_precision", "differentiate", "partition", "expand_composites", "order_assignments")
+REQUIRED = (
+    "convert_precision",
+    "differentiate",
+    "partition",
+    "recompute",
+    "stash_activations",
+    "stream_weights",
+    "expand_composites",
+    "order_assignments",
+)
 
 
 def run_passes(graph: Graph, device: Device, options: Options) -> None:

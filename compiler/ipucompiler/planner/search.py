@@ -17,6 +17,9 @@ from ipucompiler.tiles.mapping import combine, pareto, useful_splits
 
 PASS_COUNTS = (2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 
+_WORTHWHILE = 0.99
+"""A serial plan earns more memory only by saving more than the estimate's own error."""
+
 _FEW_SPLITS = 64
 """With so few splits or tiles, pruning would cost more than scoring."""
 
@@ -48,7 +51,11 @@ def frontier(problem: Problem, device: Device) -> list[Plan]:
         if _ideal_cycles(problem, device, method) <= best.cycles:
             for candidates in serial_candidates(problem, device, method):
                 plans += [plan for plan in _best_of(candidates) if plan.cycles > best.cycles]
-    return _non_dominated(plans)
+    steps: list[Plan] = []
+    for plan in _non_dominated(plans):
+        if not steps or plan.passes == 1 or plan.cycles < _WORTHWHILE * steps[-1].cycles:
+            steps.append(plan)
+    return steps
 
 
 @lru_cache(maxsize=4096)
