@@ -19,6 +19,9 @@ BOOL = np.dtype(np.bool_)
 VECTOR_BYTES = 8
 """The width of a tile's data path."""
 
+BLOCK_ELEMENTS = 2**15
+"""The host runs a chain of array operations on this many elements at a time, so that they stay in its cache."""
+
 _FLOATS: dict[int, Format] = {4: "float", 2: "half", 1: "quarter"}
 
 

@@ -6,7 +6,7 @@ from functools import wraps
 
 import numpy as np
 
-_BLOCK_ELEMENTS = 2**15
+from ipucompiler.formats import BLOCK_ELEMENTS
 
 
 def blockwise(function: Callable[[np.ndarray], np.ndarray]) -> Callable[[np.ndarray], np.ndarray]:
@@ -17,8 +17,8 @@ def blockwise(function: Callable[[np.ndarray], np.ndarray]) -> Callable[[np.ndar
         x = x if x.dtype.kind == "f" else x.astype(np.float32)
         result = np.empty(x.shape, x.dtype)
         flat, flat_result = x.reshape(-1), result.reshape(-1)
-        for start in range(0, x.size, _BLOCK_ELEMENTS):
-            flat_result[start : start + _BLOCK_ELEMENTS] = function(flat[start : start + _BLOCK_ELEMENTS])
+        for start in range(0, x.size, BLOCK_ELEMENTS):
+            flat_result[start : start + BLOCK_ELEMENTS] = function(flat[start : start + BLOCK_ELEMENTS])
         return result
 
     return run

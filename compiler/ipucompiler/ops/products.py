@@ -1,13 +1,15 @@
 """Matrix multiplication and convolution."""
 
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import reduce
 from typing import Any
 
 import numpy as np
 
-from ipucompiler.arithmetic import NEAREST
+from ipucompiler.arithmetic import Arithmetic
 from ipucompiler.builder import Builder
 from ipucompiler.formats import HALF, Format, is_float, native, tile_bytes, widened
 from ipucompiler.graph import Op, Tensor
@@ -19,24 +21,42 @@ from ipucompiler.program import Placed
 from ipucompiler.tiles.layout import ceil_div
 from ipucompiler.tiles.windows import Window, patches
 
-_LONGEST_HALF_SUM = 1024
-"""The unit stores half partials after every block. Rounding that often would be slow; this often shows the effect."""
+_SHORTEST_STRETCH, _LONGEST_STRETCH = 16, 1024
+_MOST_STRETCHES, _MOST_ROUNDINGS = 256, 2**20
 
 
-def _multiply(op: Op, left: np.ndarray, right: np.ndarray, sums: int) -> np.ndarray:
-    """`left @ right`, rounded as if its inner dimension were split into this many partial sums."""
+def _multiply(op: Op, arithmetic: Arithmetic, left: np.ndarray, right: np.ndarray, sums: int) -> np.ndarray:
+    """`left @ right`, as if its inner dimension were split into this many partial sums. The caller rounds it."""
     if not is_float(op.output.dtype):
         return _multiply_integers(left, right, op.output.dtype)
     if not (op.plan and op.plan.plan.problem.partials == "half"):
         return left @ right
-    depth = left.shape[-1]
-    length = min(ceil_div(depth, sums), _LONGEST_HALF_SUM)
-    total = NEAREST.round_to_half(left[..., :length] @ right[..., :length, :])
-    for start in range(length, depth, length):
-        total += NEAREST.round_to_half(left[..., start : start + length] @ right[..., start : start + length, :])
-        if length == _LONGEST_HALF_SUM:
-            total = NEAREST.round_to_half(total)
-    return total
+    depth, stretch = left.shape[-1], _stretch(op)
+
+    def stored(total: np.ndarray) -> np.ndarray:
+        return arithmetic.store(op, (left, right), total, HALF, overwrite=True)
+
+    def partial_sum(first: int, stop: int) -> np.ndarray:
+        parts = (slice(start, min(start + stretch, stop)) for start in range(first, stop, stretch))
+        products = (left[..., part] @ right[..., part, :] for part in parts)
+        return reduce(lambda total, product: np.add(stored(total), product, out=product), products)
+
+    length = ceil_div(depth, sums)
+    if length == depth:
+        return partial_sum(0, depth)
+    partials = (stored(partial_sum(first, min(first + length, depth))) for first in range(0, depth, length))
+    return reduce(operator.iadd, partials)
+
+
+def _stretch(op: Op) -> int:
+    """How many terms are added between two roundings of a half partial.
+
+    The matrix unit rounds after every 16. For a large product that would be slow, and it is rounded less often.
+    """
+    w = op.inputs[1]
+    depth = w.shape[1] if op.type == "MatMul" else math.prod(w.shape[1:])
+    stretches = min(max(_MOST_ROUNDINGS // op.output.size, 1), _MOST_STRETCHES)
+    return min(_SHORTEST_STRETCH * ceil_div(depth, _SHORTEST_STRETCH * stretches), _LONGEST_STRETCH)
 
 
 def _multiply_integers(left: np.ndarray, right: np.ndarray, dtype: np.dtype) -> np.ndarray:
@@ -85,7 +105,8 @@ def _infer_matmul(op: Op) -> Results:
 def _lower_matmul(lowering: Lowering, op: Op) -> Placed:
     (groups, m, k), n = op.inputs[0].shape, op.output.shape[2]
     sizes = {"groups": groups, "batch": m, "in_channels": k, "out_channels": n}
-    return _lower(lowering, op, lambda _, x, w: _multiply(op, x, w, 1), kind="matmul", **sizes)
+    arithmetic = Arithmetic(checks=lowering.options.float_checks)
+    return _lower(lowering, op, lambda _, x, w: _multiply(op, arithmetic, x, w, 1), kind="matmul", **sizes)
 
 
 def _matmul_gradient(builder: Builder, op: Op, gradient: Tensor, index: int) -> Tensor:
@@ -96,7 +117,11 @@ def _matmul_gradient(builder: Builder, op: Op, gradient: Tensor, index: int) -> 
 register(
     "MatMul",
     OpDefinition(
-        _infer_matmul, lambda op, x, w: _multiply(op, x, w, _planned_sums(op)), _lower_matmul, gradient=_matmul_gradient
+        _infer_matmul,
+        lambda op, arithmetic, x, w: _multiply(op, arithmetic, x, w, _planned_sums(op)),
+        _lower_matmul,
+        gradient=_matmul_gradient,
+        takes_arithmetic=True,
     ),
 )
 
@@ -104,7 +129,9 @@ _UNROLLED_ELEMENTS = 2**21
 """Images are unrolled into columns a few at a time, so that the copy stays small."""
 
 
-def _convolve(op: Op, x: np.ndarray, w: np.ndarray, windows: Sequence[Window], groups: int, sums: int) -> np.ndarray:
+def _convolve(
+    op: Op, arithmetic: Arithmetic, x: np.ndarray, w: np.ndarray, windows: Sequence[Window], groups: int, sums: int
+) -> np.ndarray:
     outputs = [window.outputs for window in windows]
     columns, positions = patches(x, windows), math.prod(outputs)
     weights = w.reshape(groups, len(w) // groups, -1)
@@ -112,7 +139,9 @@ def _convolve(op: Op, x: np.ndarray, w: np.ndarray, windows: Sequence[Window], g
     results = []
     for start in range(0, len(x), images):
         block = columns[start : start + images]
-        results.append(_multiply(op, weights, block.reshape(len(block), groups, weights.shape[2], positions), sums))
+        results.append(
+            _multiply(op, arithmetic, weights, block.reshape(len(block), groups, weights.shape[2], positions), sums)
+        )
     return (results[0] if len(results) == 1 else np.concatenate(results)).reshape(len(x), len(w), *outputs)
 
 
@@ -140,13 +169,14 @@ def _expand_conv(builder: Builder, op: Op) -> Tensor | None:
 
 def _lower_conv(lowering: Lowering, op: Op) -> Placed:
     (x, w), groups, windows = op.inputs, op.attrs["groups"], op.attrs["windows"]
+    arithmetic = Arithmetic(checks=lowering.options.float_checks)
 
     def kernel(part: dict[str, slice], x: np.ndarray, w: np.ndarray) -> np.ndarray:
         local = [
             window.local(part[f"input{axis}"], part[f"field{axis}"], part[f"tap{axis}"])
             for axis, window in enumerate(windows)
         ]
-        return _convolve(op, x, w, local, part["group"].stop - part["group"].start, 1)
+        return _convolve(op, arithmetic, x, w, local, part["group"].stop - part["group"].start, 1)
 
     sizes = {"groups": groups, "batch": x.shape[0], "in_channels": w.shape[1], "out_channels": w.shape[0] // groups}
     return _lower(lowering, op, kernel, kind="conv", windows=windows, **sizes)
@@ -187,9 +217,12 @@ register(
     "Conv",
     OpDefinition(
         _infer_conv,
-        lambda op, x, w: _convolve(op, x, w, op.attrs["windows"], op.attrs["groups"], _planned_sums(op)),
+        lambda op, arithmetic, x, w: _convolve(
+            op, arithmetic, x, w, op.attrs["windows"], op.attrs["groups"], _planned_sums(op)
+        ),
         _lower_conv,
         _expand_conv,
         _conv_gradient,
+        takes_arithmetic=True,
     ),
 )

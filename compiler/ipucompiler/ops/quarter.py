@@ -22,8 +22,7 @@ def _to_quarter(op: Op, x: np.ndarray) -> np.ndarray:
     """The scale is the smallest that avoids overflow. The result holds each value times that scale."""
     largest = float(np.abs(x).max(initial=0, where=np.isfinite(x)))
     exponent = np.clip(math.ceil(math.log2(largest / float(_FORMAT.max))) if largest else 0, *_SCALE_EXPONENTS)
-    rounded = round_to_bits(np.atleast_1d(x), _FORMAT.nmant, _FORMAT.minexp + int(exponent))
-    return rounded.reshape(x.shape)
+    return round_to_bits(x, _FORMAT.nmant, _FORMAT.minexp + int(exponent))
 
 
 def _lower(lowering: Lowering, op: Op) -> Placed:

@@ -41,6 +41,8 @@ class OpDefinition:
     """Rewrites the op into others just before lowering; None leaves it as it is."""
     gradient: Callable[[Builder, Op, Tensor, int], Tensor | None] | None = None
     """`gradient(builder, op, output_gradient, index)` builds the gradient of one input."""
+    gradients: Callable[[Builder, Op, list[Tensor | None], list[bool]], Sequence[Tensor | None]] | None = None
+    """In place of `gradient`: from the gradient of each result, builds those of all the wanted inputs at once."""
     pull_back: Callable[[Op, Layout], Layout | None] | None = None
     """For a view: the layout of its input that would give its result this one."""
     is_view: bool = False
@@ -48,6 +50,8 @@ class OpDefinition:
     is_exact: bool = False
     """The kernel only selects among the values that it is given, so its result needs no rounding."""
     is_elementwise: bool = False
+    takes_arithmetic: bool = False
+    """The kernel rounds on the way to its result, so it is called as `kernel(op, arithmetic, *arrays)`."""
     has_effect: bool = False
     """Never removed or folded, even if nothing reads its result."""
 
@@ -90,11 +94,11 @@ def apply(
         return _apply_composite(op, arrays, arithmetic)
     if op.bodies:
         return rules.kernel(op, run_body or partial(run_graph, arithmetic=arithmetic), *arrays)
-    results = rules.kernel(op, *arrays)
+    results = rules.kernel(op, arithmetic, *arrays) if rules.takes_arithmetic else rules.kernel(op, *arrays)
     results = results if isinstance(results, tuple) else (results,)
     if rules.is_exact:
         return [np.asarray(result) for result in results]
-    return [arithmetic.settle(result, tensor.dtype) for result, tensor in zip(results, op.outputs, strict=True)]
+    return [arithmetic.store(op, arrays, x, tensor.dtype) for x, tensor in zip(results, op.outputs, strict=True)]
 
 
 def _apply_composite(op: Op, arrays: Sequence[np.ndarray], arithmetic: Arithmetic) -> list[np.ndarray]:

@@ -35,8 +35,9 @@ class WholeMachine:
     def read(self, tensor: Tensor) -> np.ndarray:
         return self.values[tensor] if tensor in self.values else self.read_source(tensor)
 
-    def execute(self, op: Op) -> None:
-        results = apply(op, [self.read(tensor) for tensor in op.inputs], self.arithmetic, self._run_body)
+    def execute(self, op: Op, given: list[np.ndarray] | None = None) -> None:
+        """`given` holds the results of a collective, which only the runner can work out."""
+        results = given or apply(op, [self.read(tensor) for tensor in op.inputs], self.arithmetic, self._run_body)
         self.values.update(zip(op.outputs, results, strict=True))
         for tensor in self.dropped.get(op, ()):
             del self.values[tensor]
