@@ -59,6 +59,8 @@ class Profile:
 
     @classmethod
     def load(cls, path: str | PathLike[str]) -> Profile:
+        from ipusim import profile_schema
+
         try:
             data = json.loads(Path(path).read_bytes())
         except OSError as failure:
@@ -69,6 +71,7 @@ class Profile:
             raise Error(f"{path} is not an ipusim profile. Make one with `ipusim run MODEL --json FILE`.")
         if data["schema_version"] != SCHEMA_VERSION:
             raise Error(f"{path} has schema_version {data['schema_version']!r}; this release reads {SCHEMA_VERSION}.")
+        profile_schema.check(data, str(path))
         return cls(data)
 
     def save_trace(self, path: str | PathLike[str]) -> None:
@@ -78,6 +81,24 @@ class Profile:
         if self.timing is None:
             raise Error("a stored profile has no timeline. Compile the model again to trace it.")
         write_text(path, json.dumps(chrome_trace(self.timing, self.data["device"]["clock_hz"])))
+
+    def to_html(self) -> str:
+        """The interactive report, as one page that works offline."""
+        from ipusim.reports.html.pages import profile_page
+
+        return profile_page(self)
+
+    def save_html(self, path: str | PathLike[str]) -> None:
+        write_text(path, self.to_html())
+
+    def _repr_html_(self) -> str | None:
+        """For notebooks. The frame keeps the page's styles and scripts apart from the notebook's."""
+        from html import escape
+
+        if self.program is None:
+            return None
+        frame = '<iframe title="ipusim report" sandbox="allow-scripts" style="width:100%;height:900px;border:0"'
+        return f'{frame} srcdoc="{escape(self.to_html())}"></iframe>'
 
     def diagnosis(self) -> str:
         """The verdict on memory, with its cause."""

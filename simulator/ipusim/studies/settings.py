@@ -15,6 +15,7 @@ from ipusim import files
 
 if TYPE_CHECKING:
     from ipucompiler.importer.model_files import Model, ModelSource
+    from ipucompiler.program import Program
     from ipusim.executable import Executable
 
 FORMAT_VERSION = 1
@@ -38,6 +39,12 @@ class Setup:
     """Overrides of the device's figures, by dotted name."""
     options: Mapping[str, Any] = field(default_factory=dict)
     """Keywords of `ipusim.compile`."""
+
+    @classmethod
+    def of(cls, compiled: "Executable | Program") -> Self:
+        """What would compile it again, without calling the user's `on_pass`."""
+        given = sorted(compiled.options.model_fields_set - {"on_pass"})
+        return cls(compiled.device, options={name: getattr(compiled.options, name) for name in given})
 
     def load_device(self) -> Device:
         return Device.load(self.device or "mk2", **self.figures)

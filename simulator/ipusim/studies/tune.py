@@ -1,0 +1,103 @@
+"""Finds the fastest settings that fit: the best of the alternatives offered, each with its proportions tuned."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from ipucompiler.errors import Error
+from ipucompiler.importer.model_files import Model, ModelSource
+from ipusim import models
+from ipusim.executable import Executable
+from ipusim.profile import Profile
+from ipusim.studies.grid import expand, varied_setup
+from ipusim.studies.measures import samples_per_second
+from ipusim.studies.proportions import ProportionSearch
+from ipusim.studies.settings import Setup
+
+MAX_ALTERNATIVES = 1_000
+
+_MOST_GAIN = 1.05
+"""Tuning is not expected to beat the unbounded plans by more: it wins only what neighbours' layouts give."""
+
+
+@dataclass(repr=False)
+class Tuned:
+    """The answer. If nothing fits, the settings that come nearest."""
+
+    setup: Setup
+    executable: Executable
+    single_proportion: float
+    """The best proportion for all ops alike, with the other settings as chosen."""
+    single: Profile
+    chosen: Mapping[str, Any] = field(default_factory=dict)
+    """The pick from each setting that offered alternatives."""
+    compilations: int = 0
+
+    @property
+    def profile(self) -> Profile:
+        return self.executable.profile()
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """Keywords for `ipusim.compile`."""
+        return dict(self.setup.options)
+
+    @property
+    def rank(self) -> tuple[int, float]:
+        excess_bytes = max(0, self.profile.max_tile_bytes - self.executable.device.tile_bytes)
+        return excess_bytes, -samples_per_second(self.executable)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a file for `ipusim run --settings`."""
+        self.setup.save(path)
+
+    def __repr__(self) -> str:
+        return f"<Tuned: {self.profile!r}>"
+
+
+def tune(
+    model: ModelSource | Model, device: Any = None, *, figures: Mapping[str, Any] | None = None, **options: Any
+) -> Tuned:
+    """The settings with the most samples a second that fit. As in `sweep`, any setting may be a list to choose from."""
+    return tune_grid(model, varied_setup(device, figures, options), Setup())
+
+
+def tune_grid(model: ModelSource | Model, varied: Setup, base: Setup) -> Tuned:
+    points = expand(varied, base)
+    if len(points) > MAX_ALTERNATIVES:
+        raise Error(f"there are {len(points):,} alternatives, past the limit of {MAX_ALTERNATIVES:,} for tuning.")
+    opened = models.resolve(model)
+    source = model if opened.generated else opened
+    if len(points) == 1:
+        return tune_proportions(source, points[0].setup)
+
+    # An alternative's speed without a memory bound says whether it can still beat the best so far.
+    ceilings, problems = [], []
+    for point in points:
+        try:
+            unbounded = point.setup.with_options(memory_proportion=1.0)
+            ceilings.append((samples_per_second(unbounded.compile(source)), point))
+        except Error as error:
+            problems.append(error)
+    if not ceilings:
+        raise problems[0]
+    best, compilations = None, len(points)
+    for ceiling, point in sorted(ceilings, key=lambda entry: -entry[0]):
+        if best and best.profile.fits and ceiling * _MOST_GAIN < samples_per_second(best.executable):
+            break
+        tuned = tune_proportions(source, point.setup)
+        tuned.chosen = {label: x for label, x in point.settings.items() if any(x != y.settings[label] for y in points)}
+        compilations += tuned.compilations
+        best = tuned if best is None or tuned.rank < best.rank else best
+    assert best
+    best.compilations = compilations
+    return best
+
+
+def tune_proportions(model: ModelSource | Model, setup: Setup) -> Tuned:
+    search = ProportionSearch(model, setup)
+    tuned = setup.with_options(memory_proportion=search.shortest(search.run()))
+    proportion, _ = search.best_single
+    single = setup.with_options(memory_proportion=proportion).compile(search.start.model)
+    return Tuned(tuned, tuned.compile(search.start.model), proportion, single.profile(), {}, len(search.trials) + 2)
