@@ -100,7 +100,7 @@ def to_onnx(program: torch.export.ExportedProgram) -> tuple[ir.Model, list[int]]
             program = program.run_decompositions(decompositions)
             _fx_passes.insert_type_promotion_nodes(program.graph_module)
             _fx_passes.remove_assertion_nodes(program.graph_module)
-            changed = _expose_updates(program)
+            changed = _expose_outputs(program)
             model = _core._exported_program_to_onnx_program(program, registry=registry).model
         except (_errors.ConversionError, RuntimeError) as error:
             raise Error(f"Unsupported ops found in compiled model: {_root_cause(error)}") from error
@@ -113,11 +113,13 @@ def to_onnx(program: torch.export.ExportedProgram) -> tuple[ir.Model, list[int]]
     return model, changed
 
 
-def _expose_updates(program: torch.export.ExportedProgram) -> list[int]:
+def _expose_outputs(program: torch.export.ExportedProgram) -> list[int]:
     signature = program.graph_signature
     inputs = [spec.arg.name for spec in signature.input_specs if spec.kind == InputKind.USER_INPUT]
+    results: Any = program.graph.output_node().args[0]
     changed = []
-    for spec in signature.output_specs:
+    for spec, result in zip(signature.output_specs, results, strict=True):
+        spec.arg.name = result.name  # Type promotion may have put a cast after the node that the signature names.
         if spec.kind == OutputKind.USER_INPUT_MUTATION:
             changed.append(inputs.index(str(spec.target)))
             spec.kind = OutputKind.USER_OUTPUT

@@ -96,6 +96,7 @@ def test_half_model():
     got = poptorch.inferenceModel(model)(x.half())
     assert got.dtype == torch.half
     assert_close(got.float(), expected, rtol=1e-2, atol=1e-2)
+    assert poptorch.inferenceModel(torch.sum)(got).dtype == torch.half
 
 
 def test_what_only_poptorch_accepts():

@@ -84,9 +84,10 @@ FAMILIES = {
         x.clone().copy_(v); x.clone().masked_fill_(m, s); x.clone().fill_diagonal_(0)
         torch.searchsorted(v.sort()[0], x); torch.isin(k, i[:2]); x.index_select(0, i[0]); x.clone().t_()
         assign(img, (i[:2] % 2, slice(None), i[:2]), 0.5); assign(x, (slice(None), i[0]), y[:, 0])
-        assign(img, (i[2], ..., i[0]), img[0, 0, 0]); x[i[0]]; x.narrow(1, -i[0], 2); x.data * 2
-        torch.bincount(k.flatten(), minlength=4); x.repeat_interleave(i, 0, output_size=3)
-        x.index_reduce(0, k[0, :3], y, "amax"); F.embedding_bag(k.flatten(), y, torch.tensor([0, 5]), mode="sum")
+        assign(img, (i[2], ..., i[0]), img[0, 0, 0]); x[i[0]]; x.narrow(1, -i[0], 2); x.data * 2; x[i.int(), i.int()]
+        assign(x, i.int(), y); x.masked_scatter(m, y); torch.bincount(k.flatten(), minlength=4)
+        x.repeat_interleave(i, 0, output_size=3); x.index_reduce(0, k[0, :3], y, "amax")
+        F.embedding_bag(k.flatten(), y, torch.tensor([0, 5]), mode="sum")
     """,
     "creation": """
         torch.zeros(3, 4) + x; torch.ones(4, dtype=torch.int32); torch.full((2,), 1.5); torch.arange(5)
@@ -159,7 +160,7 @@ FAMILIES = {
         F.margin_ranking_loss(x, y, y.sign()); F.cosine_embedding_loss(x, y, v[:3].sign())
         F.triplet_margin_loss(x, y, p); F.multilabel_soft_margin_loss(x, m.float()); F.multi_margin_loss(x, i)
         F.cross_entropy(img, img.argmax(1)); F.nll_loss(x, i, p[0])
-        F.ctc_loss(seq.permute(2, 0, 1).log_softmax(2), k[:2, :3] + 1, i[:2] + 6, (3, 2))
+        F.ctc_loss(seq.permute(2, 0, 1).log_softmax(2), k[:2, :3] + 1, i[:2] + 6, i[::2] + 1)
     """,
 }
 

@@ -147,6 +147,11 @@ def bernoulli(x: Tensor, p: Any = 0.5, generator: Any = None) -> Tensor:
     return (torch.rand(x.shape) < p).to(x.dtype)
 
 
+@decomposes(aten.bernoulli.default)
+def bernoulli_of(p: Tensor, generator: Any = None) -> Tensor:
+    return bernoulli(p, p)
+
+
 @decomposes(aten.random.default, getattr(aten.random, "from"), aten.random.to)
 def random_integers(x: Tensor, *bounds: int | None, generator: Any = None) -> Tensor:
     low, high = (0, 0, *bounds)[-2:]

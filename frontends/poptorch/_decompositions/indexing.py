@@ -75,17 +75,47 @@ def as_strided_scatter(
     return x.flatten().scatter(0, positions.flatten(), source.flatten()).view(x.shape)
 
 
+def _widened(indices: Sequence[Tensor | None]) -> list[Tensor | None] | None:
+    """ONNX's GatherND and ScatterND take only 64-bit indices. None if there is nothing to change."""
+    narrow = [index is not None and index.dtype == torch.int32 for index in indices]
+    if not any(narrow):
+        return None
+    return [
+        index.long() if is_narrow and index is not None else index
+        for index, is_narrow in zip(indices, narrow, strict=True)
+    ]
+
+
+@decomposes(aten.index.Tensor)
+def take(x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
+    """With one index tensor this is a plain Gather, which the planner knows."""
+    given = [(dim, index) for dim, index in enumerate(indices) if index is not None]
+    if len(given) == 1:
+        dim, index = given[0]
+        like = x.new_empty((*x.shape[:dim], *index.shape, *x.shape[dim + 1 :]))
+        return emit("", "Gather", [x, index], [like], {"axis": dim})[0]
+    return aten.index(x, wide) if (wide := _widened(indices)) else NotImplemented
+
+
 @decomposes(aten.index_put.default)
-def put_by_mask(x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool = False) -> Tensor:
+def put(x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool = False) -> Tensor:
     given = [(dim, index) for dim, index in enumerate(indices) if index is not None]
     if not any(index.dtype in (torch.bool, torch.uint8) for _, index in given):
-        return NotImplemented
+        return aten.index_put(x, wide, values, accumulate) if (wide := _widened(indices)) else NotImplemented
     dim, mask = given[0]
     trailing = x.dim() - dim - mask.dim()
     if len(given) > 1 or values.shape[: max(values.dim() - trailing, 0)].numel() != 1:
         raise Error("Assigning through a boolean mask needs one value for all places. Use torch.where instead.")
     values = values.reshape(values.shape[max(values.dim() - trailing, 0) :]).to(x.dtype)
     return torch.where(mask.bool().reshape(*mask.shape, *[1] * trailing), x + values if accumulate else values, x)
+
+
+@decomposes(aten.masked_scatter.default)
+def masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
+    """The exporter lists the mask's places, whose number is not static."""
+    chosen = mask.expand(x.shape).flatten()
+    taken = source.flatten().index_select(0, (chosen.cumsum(0) - 1).clamp_min(0))
+    return torch.where(chosen, taken, x.flatten()).view(x.shape)
 
 
 def _used_part(source: Tensor, index: Tensor) -> Tensor:
