@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -35,6 +36,8 @@ class Builder:
     def append(self, op_type: str, operands: Sequence[Operand], bodies: Sequence[Graph] = (), **attrs: Any) -> Op:
         if len(self.graph.ops) >= limits.OPS:
             raise Error(f"the model has more than the limit of {limits.OPS:,} ops.")
+        if not all(type(x) is Tensor for x in operands if isinstance(x, Tensor)):
+            raise Error(f"{self.origin} would keep a sequence on the device, which holds only tensors.")
         tensors = [operand for operand in operands if isinstance(operand, Tensor)]
         inputs = [x if isinstance(x, Tensor) else self.constant(x, tensors[-1].dtype) for x in operands]
         op = Op(op_type, inputs, [], attrs, self.origin, self.ipu, self.stage, self.phase, bodies=list(bodies))
@@ -102,6 +105,10 @@ class Builder:
 
     def reshape(self, x: Tensor, shape: Sequence[int]) -> Tensor:
         return x if x.shape == tuple(shape) else self.op("Reshape", x, shape=tuple(shape))
+
+    def flatten(self, x: Tensor, *cuts: int) -> Tensor:
+        """Merge the axes between each two cuts into one. With no cut, the result is a vector."""
+        return self.reshape(x, [math.prod(x.shape[lo:hi]) for lo, hi in pairwise((0, *cuts, x.rank))])
 
     def transpose(self, x: Tensor, perm: Sequence[int]) -> Tensor:
         return x if list(perm) == sorted(perm) else self.op("Transpose", x, perm=tuple(perm))

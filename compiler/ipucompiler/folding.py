@@ -1,6 +1,6 @@
 """Works out at compile time, and only when asked, the values that are known before a run."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container, Iterator
 from functools import partial
 
 import numpy as np
@@ -13,23 +13,31 @@ from ipucompiler.ops.registry import apply
 
 def sources(tensor: Tensor) -> list[Tensor]:
     """The stored constants, variables, streams and seeds that a tensor is computed from."""
-    return _ancestry(tensor)[0]
+    return [found for found in _ancestry(tensor) if isinstance(found, Tensor)]
 
 
 def is_constant(tensor: Tensor) -> bool:
-    return tensor.kind is Kind.CONSTANT or all(source.kind is Kind.CONSTANT for source in sources(tensor))
+    return tensor.kind is Kind.CONSTANT or all(
+        found.kind is Kind.CONSTANT for found in _ancestry(tensor) if isinstance(found, Tensor)
+    )
 
 
 def fold(tensor: Tensor) -> None:
     """Make a constant of a tensor that depends only on constants. Its producer stays behind as the recipe."""
     tensor.kind, tensor.load = Kind.CONSTANT, partial(evaluate, tensor)
+    if (op := tensor.producer) and op.inputs and f"/{op.type}:" in tensor.name:
+        # Reports should name the weight, rather than the step that reshaped or scaled it.
+        tensor.name = max(op.inputs, key=lambda source: source.size).name
 
 
-def evaluate(tensor: Tensor, read: Callable[[Tensor], np.ndarray] | None = None) -> np.ndarray:
-    """Compute a tensor on the host. `read` gives the sources that are not constants."""
-    leaves, ops = _ancestry(tensor)
+def evaluate(
+    tensor: Tensor, read: Callable[[Tensor], np.ndarray] | None = None, known: dict[Tensor, np.ndarray] | None = None
+) -> np.ndarray:
+    """Compute a tensor on the host. `read` gives the sources that are not constants; `known` keeps work for reuse."""
+    values = {} if known is None else known
+    ancestry = list(_ancestry(tensor, values))
+    leaves, ops = [x for x in ancestry if isinstance(x, Tensor)], [op for op in ancestry if isinstance(op, Op)]
     host_memory.require([*leaves, *(result for op in ops for result in op.outputs)], f"computing {tensor.name!r}")
-    values = {}
     for leaf in leaves:
         if leaf.kind is Kind.CONSTANT and leaf.load:
             values[leaf] = leaf.load()
@@ -42,18 +50,17 @@ def evaluate(tensor: Tensor, read: Callable[[Tensor], np.ndarray] | None = None)
     return values[tensor]
 
 
-def _ancestry(tensor: Tensor) -> tuple[list[Tensor], list[Op]]:
+def _ancestry(tensor: Tensor, known: Container[Tensor] = ()) -> Iterator[Tensor | Op]:
     """The leaves beneath a tensor, and the ops between in an order that can run. Deep graphs rule out recursion."""
-    leaves: dict[Tensor, None] = {}
-    ordered: dict[Op, None] = {}
+    seen: set[Tensor | Op] = set()
     stack = [(tensor, False)]
     while stack:
         current, inputs_done = stack.pop()
-        op = current.producer
-        if op is None:
-            leaves[current] = None
-        elif inputs_done:
-            ordered[op] = None
-        elif op not in ordered:
-            stack += [(current, True), *((source, False) for source in op.inputs)]
-    return list(leaves), list(ordered)
+        found = current.producer or current
+        if found in seen or current in known:
+            continue
+        if isinstance(found, Op) and not inputs_done:
+            stack += [(current, True), *((source, False) for source in found.inputs)]
+        else:
+            seen.add(found)
+            yield found

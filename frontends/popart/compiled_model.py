@@ -77,11 +77,11 @@ class CompiledModel:
     @property
     def random_state(self) -> tuple[int, int]:
         """The seed, and the number of micro-batches that have run since it was set."""
-        return self.executable._runner.seed, self.executable._runner.micro_batches_run
+        return self.executable.random_state
 
     @random_state.setter
     def random_state(self, state: tuple[int, int]) -> None:
-        self.executable._runner.seed, self.executable._runner.micro_batches_run = state
+        self.executable.random_state = state
 
     def prepare(self) -> None:
         """Writes the profiles that were asked for, then raises if hardware would."""

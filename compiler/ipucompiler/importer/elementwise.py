@@ -10,15 +10,22 @@ from ipucompiler.formats import BOOL, FLOAT
 from ipucompiler.graph import SEED, Tensor
 from ipucompiler.importer.model_files import dtype_of
 from ipucompiler.importer.nodes import Node, converter
+from ipucompiler.ops.narrow_casts import onnx_cast
 
 
 @converter(
     *"Abs Acos Acosh Asin Asinh Atan Atanh BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Ceil Cos Cosh Erf Exp".split(),
-    *"Expm1 Floor GreaterOrEqual Identity IsNaN LessOrEqual Log Log1p Neg Not Reciprocal Relu Round Sigmoid".split(),
+    *"Expm1 Floor GreaterOrEqual IsNaN LessOrEqual Log Log1p Neg Not Reciprocal Relu Round Sigmoid".split(),
     *"Sign Sin Sinh Softplus Sqrt Tan Tanh Where".split(),
 )
 def same_name(b: Builder, node: Node) -> Tensor:
     return b.op(node.type, *node.inputs)
+
+
+@converter("Identity")
+def identity(b: Builder, node: Node) -> Tensor:
+    [x] = node.inputs
+    return x
 
 
 @converter("Add", "Sub", "Mul", "Div", "And", "Or", "Xor", "Equal", "Less", "Greater", "Pow")
@@ -39,7 +46,7 @@ def binary(b: Builder, node: Node) -> Tensor:
 def variadic(b: Builder, node: Node) -> Tensor:
     step = node.type if node.type in ("Max", "Min") else "Add"
     total = reduce(lambda x, y: b.op(step, x, y), node.inputs)
-    return b.scale(total, 1 / len(node.inputs)) if node.type == "Mean" else total
+    return b.div(total, len(node.inputs)) if node.type == "Mean" else total
 
 
 @converter("Mod")
@@ -47,14 +54,15 @@ def modulo(b: Builder, node: Node) -> Tensor:
     return b.op("Fmod" if node.attr("fmod") else "Mod", *node.inputs)
 
 
-@converter("Cast")
+@converter("Cast", "CastLike")
 def cast(b: Builder, node: Node) -> Tensor:
-    return b.cast(node.inputs[0], dtype_of(node.attrs["to"], f"the result of {b.origin}"))
+    dtype = node.inputs[1].dtype if node.type == "CastLike" else dtype_of(node.attrs["to"], f"the result of {b.origin}")
+    return onnx_cast(b, node.inputs[0], dtype, node.attr("saturate", 1), node.attr("round_mode", "up"))
 
 
-@converter("CastLike")
-def cast_like(b: Builder, node: Node) -> Tensor:
-    return b.cast(node.inputs[0], node.inputs[1].dtype)
+@converter("BitShift")
+def bit_shift(b: Builder, node: Node) -> Tensor:
+    return b.op({"LEFT": "ShiftLeft", "RIGHT": "ShiftRight"}[node.attrs["direction"]], *node.inputs)
 
 
 @converter("Clip")

@@ -15,6 +15,9 @@ from ipucompiler.formats import held_as
 
 ModelSource = str | PathLike[str] | bytes | onnx.ModelProto
 
+_MAPPED_FILE_BYTES = 2**30
+"""Larger data files are mapped. Smaller ones are read, so that nothing is harmed if they are later overwritten."""
+
 
 @dataclass(frozen=True)
 class Model:
@@ -24,6 +27,8 @@ class Model:
     generated: Mapping[str, Callable[[], np.ndarray]] = field(default_factory=dict)
     """Makers of the initialisers that carry no data."""
     default_dims: Mapping[str, int] = field(default_factory=dict)
+    file: Path | None = None
+    _mapped: dict[Path, np.ndarray] = field(default_factory=dict, compare=False, repr=False)
 
     def loader(self, stored: onnx.TensorProto) -> Callable[[], np.ndarray]:
         if stored.name in self.generated:
@@ -32,7 +37,7 @@ class Model:
 
         def load() -> np.ndarray:
             try:
-                array = _read_external(stored, path) if path else onnx.numpy_helper.to_array(stored)
+                array = self._read_external(stored, path) if path else onnx.numpy_helper.to_array(stored)
             except (OSError, ValueError, TypeError) as failure:
                 raise Error(f"{self.name}: cannot read the data of {stored.name!r}: {failure}") from None
             return array.astype(held_as(array.dtype), copy=False)
@@ -42,18 +47,31 @@ class Model:
     def _external_path(self, stored: onnx.TensorProto) -> Path:
         location = ExternalDataInfo(stored).location
         path = (self.folder / location).resolve()
-        if not path.is_relative_to(self.folder.resolve()):
+        # In a model hub's cache, the model and its data are both links into one other folder.
+        folders = [self.folder.resolve(), *([self.file.resolve().parent] if self.file else [])]
+        if ".." in Path(location).parts or Path(location).is_absolute():
+            folders = folders[:1]
+        if not any(map(path.is_relative_to, folders)):
             raise Error(
                 f"{self.name}: the external data of {stored.name!r} lies outside the model's folder: {location!r}."
             )
         return path
 
-
-def _read_external(stored: onnx.TensorProto, path: Path) -> np.ndarray:
-    where = ExternalDataInfo(stored)
-    raw = np.fromfile(path, np.uint8, -1 if where.length is None else where.length, offset=where.offset or 0)
-    inline = onnx.TensorProto(data_type=stored.data_type, dims=stored.dims, raw_data=raw.tobytes())
-    return onnx.numpy_helper.to_array(inline)
+    def _read_external(self, stored: onnx.TensorProto, path: Path) -> np.ndarray:
+        where, dtype = ExternalDataInfo(stored), dtype_of(stored.data_type, stored.name)
+        offset, file_bytes = where.offset or 0, path.stat().st_size
+        length = min(file_bytes if where.length is None else where.length, max(file_bytes - offset, 0))
+        if file_bytes < _MAPPED_FILE_BYTES:
+            raw = np.fromfile(path, np.uint8, length, offset=offset)
+        else:
+            if path not in self._mapped:
+                self._mapped[path] = np.asarray(np.memmap(path, np.uint8, "r"))
+            raw = self._mapped[path][offset : offset + length]
+        if dtype.kind in "biu" or (dtype.itemsize > 1 and raw.size % dtype.itemsize == 0):
+            # BLAS takes only aligned arrays.
+            return np.require(raw.view(dtype).reshape(tuple(stored.dims)), requirements="A")
+        packed = onnx.TensorProto(data_type=stored.data_type, dims=stored.dims, raw_data=raw.tobytes())
+        return onnx.numpy_helper.to_array(packed)
 
 
 def open_model(source: ModelSource) -> Model:
@@ -65,7 +83,7 @@ def open_model(source: ModelSource) -> Model:
     elif isinstance(source, str | PathLike):
         path = Path(source)
         try:
-            model = Model(path.name, _parse(path.read_bytes(), str(path)), path.absolute().parent)
+            model = Model(path.name, _parse(path.read_bytes(), str(path)), path.absolute().parent, file=path.absolute())
         except (OSError, ValueError) as failure:
             raise Error(f"cannot read the model {path}: {getattr(failure, 'strerror', failure)}.") from None
     else:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, MutableMapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -11,11 +11,30 @@ import numpy as np
 import onnx
 
 from ipucompiler.builder import Builder
+from ipucompiler.formats import BOOL
 from ipucompiler.graph import Tensor
 from ipucompiler.ops.registry import import_modules
 
 if TYPE_CHECKING:
     from ipucompiler.importer.graphs import Importer
+
+Scope = MutableMapping[str, Tensor]
+
+_DELEGATE_OPSET = 23
+
+
+@dataclass(eq=False)
+class TensorList(Tensor):
+    """A sequence, or an optional with one item or none. It exists only during import: ops see its items."""
+
+    name: str = ""
+    shape: tuple[int, ...] = ()
+    dtype: np.dtype = BOOL
+    items: list[Tensor] = field(default_factory=list)
+
+
+TAKE_LISTS = {"Identity", "If", "Loop"}
+"""The ops whose inputs may be a TensorList."""
 
 
 @dataclass
@@ -26,10 +45,16 @@ class Node:
     """Those that are present. Use `input` where one may be left out."""
     slots: list[Tensor | None]
     importer: Importer
+    scope: Scope
+    """The tensors that the node and its subgraphs can name."""
 
     @property
     def type(self) -> str:
         return self.proto.op_type
+
+    @property
+    def domain(self) -> str:
+        return domain_of(self.proto.domain)
 
     @cached_property
     def attrs(self) -> dict[str, Any]:
@@ -58,6 +83,18 @@ class Node:
 
     def axis(self, default: int, rank: int | None = None) -> int:
         return checked_axis(self.attr("axis", default), self.inputs[0].rank if rank is None else rank)
+
+
+def as_onnx(b: Builder, node: Node, op_type: str, *slots: Tensor | None, outputs: int = 1, **attrs: Any) -> list[Any]:
+    """The results of ONNX's op of this name, as a part of `node`."""
+    names = [f"in{index}" if tensor else "" for index, tensor in enumerate(slots)]
+    proto = onnx.helper.make_node(op_type, names, [f"out{index}" for index in range(outputs)], **attrs)
+    part = replace(node, proto=proto, opset=_DELEGATE_OPSET, inputs=[x for x in slots if x], slots=list(slots))
+    return list(node.importer.convert(b, part))
+
+
+def domain_of(name: str) -> str:
+    return "" if name == "ai.onnx" else name
 
 
 def checked_axis(axis: int, rank: int) -> int:

@@ -6,7 +6,9 @@ from typing import Any
 import numpy as np
 
 from ipucompiler.builder import Builder
+from ipucompiler.formats import FLOAT, is_float
 from ipucompiler.graph import Tensor
+from ipucompiler.importer.graphcore_serialisation import SERIALISATION_MODE, serialised_matmul
 from ipucompiler.importer.nodes import Node, converter
 
 
@@ -42,6 +44,8 @@ def _regroup(b: Builder, x: Tensor, shape: tuple[int, ...], groups: list[list[in
 
 @converter("MatMul")
 def matrix_product(b: Builder, node: Node) -> Tensor:
+    if SERIALISATION_MODE in node.attrs:
+        return serialised_matmul(b, node, matmul)
     return matmul(b, *node.inputs)
 
 
@@ -51,5 +55,7 @@ def gemm(b: Builder, node: Node) -> Tensor:
         b.move_axis(node.inputs[at], 0, 1) if node.attr(flag) else node.inputs[at]
         for at, flag in enumerate(("transA", "transB"))
     )
-    result, addend, beta = b.scale(matmul(b, x, w), node.attr("alpha", 1)), node.input(2), node.attr("beta", 1)
-    return b.add(result, b.scale(addend, beta)) if addend and beta else result
+    addend, alpha, beta = node.input(2), node.attr("alpha", 1), node.attr("beta", 1)
+    dtype = x.dtype if is_float(x.dtype) or alpha % 1 == beta % 1 == 0 else FLOAT
+    result = b.scale(b.cast(matmul(b, x, w), dtype), alpha)
+    return b.cast(b.add(result, b.scale(b.cast(addend, dtype), beta)) if addend and beta else result, x.dtype)

@@ -96,6 +96,17 @@ def layer_norm(b: Builder, node: Node) -> list[Tensor]:
     return [scale_and_shift(b, result, node.input(1), node.input(2)), mean, inverse]
 
 
+@converter("LpNormalization")
+def unit_length(b: Builder, node: Node) -> Tensor:
+    x, axes = node.inputs[0], [node.axis(-1)]
+    if node.attr("p", 2) == 1:
+        total = b.reduce("ReduceSum", b.op("Abs", x), axes, widened(x.dtype))
+    else:
+        total = b.reduce("ReduceSumSquare", x, axes, widened(x.dtype))
+    total = b.op("Where", b.op("Equal", total, 0), 1, total)
+    return b.div(x, b.cast(total if node.attr("p", 2) == 1 else b.op("Sqrt", total), x.dtype))
+
+
 @converter("InstanceNormalization")
 def instance_norm(b: Builder, node: Node) -> Tensor:
     x, scale, shift = node.inputs

@@ -18,6 +18,8 @@ def constant(b: Builder, node: Node) -> Tensor:
     [(name, value)] = [(name, value) for name, value in node.attrs.items() if not name.startswith("__")]
     if name == "value":
         return node.importer.stored_tensor(value)
+    if name == "sparse_value":
+        return node.importer.sparse_tensor(value)
     if not name.startswith(("value_float", "value_int")):
         raise ValueError(f"a tile cannot hold a {name}")
     return b.constant(value, FLOAT if name.startswith("value_float") else INDEX)

@@ -15,10 +15,11 @@ def checked_array(value: Any, tensor: Tensor, what: str, leading: Sequence[Shape
         array = np.asarray(value)
     except (ValueError, TypeError, RuntimeError) as failure:
         raise Error(f"{what} is not an array: {failure}") from None
-    if isinstance(value, list | tuple | int | float) and np.can_cast(array.dtype, tensor.dtype, "same_kind"):
-        array = array.astype(tensor.dtype)
-    if array.dtype.newbyteorder("=") != tensor.dtype and array.dtype != tensor.dtype:
-        raise Error(f"{what} has type {array.dtype}, but {tensor.dtype} is expected.")
+    dtype = tensor.host_dtype
+    if isinstance(value, list | tuple | int | float) and np.can_cast(array.dtype, dtype, "same_kind"):
+        array = array.astype(dtype)
+    if array.dtype.newbyteorder("=") != dtype and array.dtype != dtype:
+        raise Error(f"{what} has type {array.dtype}, but {dtype} is expected.")
     shapes = [axes + tensor.shape for axes in leading]
     if array.shape not in shapes:
         raise Error(f"{what} has shape {array.shape}, but {' or '.join(map(str, shapes))} is expected.")
@@ -40,7 +41,9 @@ def micro_batches(
     arrays = {}
     for name, tensor in inputs.items():
         if name not in given:
-            raise Error(f"input {name!r} is missing: {tensor.dtype} of shape {forms[0] + tensor.shape} is expected.")
+            raise Error(
+                f"input {name!r} is missing: {tensor.host_dtype} of shape {forms[0] + tensor.shape} is expected."
+            )
         array = checked_array(given[name], tensor, f"input {name!r}", forms)
         forms = [array.shape[: array.ndim - tensor.rank]]
         arrays[name] = array.reshape(per_replica, replicas, *tensor.shape)

@@ -1,0 +1,71 @@
+"""Walks and orders the nodes of ONNX graphs, their subgraphs and their functions."""
+
+import heapq
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from graphlib import CycleError, TopologicalSorter
+
+import onnx
+
+from ipucompiler.errors import Error
+
+
+def node_name(node: onnx.NodeProto) -> str:
+    return node.name or next(filter(None, node.output), node.op_type)
+
+
+def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
+    return [attribute.g for attribute in node.attribute if attribute.type == attribute.GRAPH]
+
+
+def all_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    for node in nodes:
+        yield node
+        for graph in subgraphs(node):
+            yield from all_nodes(graph.node)
+
+
+def node_reads(node: onnx.NodeProto) -> list[str]:
+    return [*filter(None, node.input), *(name for graph in subgraphs(node) for name in subgraph_reads(graph))]
+
+
+def subgraph_reads(graph: onnx.GraphProto) -> list[str]:
+    """The names that a subgraph takes from the graphs around it."""
+    own = {name for node in graph.node for name in node.output}
+    own |= {value.name for value in graph.input} | {stored.name for stored in graph.initializer}
+    names = [*(name for node in graph.node for name in node_reads(node)), *(value.name for value in graph.output)]
+    return [name for name in dict.fromkeys(names) if name not in own]
+
+
+def in_order(nodes: Sequence[onnx.NodeProto]) -> Sequence[onnx.NodeProto]:
+    """ONNX asks for sorted nodes, but graph editors often append theirs. The stored order is kept where it can be."""
+    producer = {name: at for at, node in reversed(list(enumerate(nodes))) for name in node.output}
+    needs = {at: [producer[x] for x in node_reads(node) if x in producer] for at, node in enumerate(nodes)}
+    if all(earlier < at for at in needs for earlier in needs[at]):
+        return nodes
+    sorter, ordered = TopologicalSorter(needs), []
+    try:
+        sorter.prepare()
+    except CycleError as cycle:
+        raise Error(f"node {node_name(nodes[cycle.args[1][0]])!r} depends on its own result.") from None
+    ready: list[int] = []
+    while sorter.is_active():
+        for at in sorter.get_ready():
+            heapq.heappush(ready, at)
+        ordered.append(nodes[at := heapq.heappop(ready)])
+        sorter.done(at)
+    return ordered
+
+
+def bound_body(function: onnx.FunctionProto, given: Mapping[str, onnx.AttributeProto]) -> Sequence[onnx.NodeProto]:
+    """A copy of a function's nodes, in which references to its attributes have their values."""
+    values = {default.name: default for default in function.attribute_proto} | dict(given)
+    body = onnx.GraphProto(node=function.node).node
+    for node in list(all_nodes(body)):
+        for attribute in [attribute for attribute in node.attribute if attribute.ref_attr_name]:
+            if attribute.ref_attr_name in values:
+                name = attribute.name
+                attribute.CopyFrom(values[attribute.ref_attr_name])
+                attribute.name = name
+            else:
+                node.attribute.remove(attribute)
+    return body

@@ -1,0 +1,58 @@
+"""Ops whose values come from a function on whole tensors, and whose cost is a generic estimate."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from ipucompiler.builder import Builder
+from ipucompiler.costs.exchange import exchange_cycles
+from ipucompiler.errors import Error
+from ipucompiler.formats import held_as, is_float, tile_bytes
+from ipucompiler.graph import Op, Tensor
+from ipucompiler.lowering import Lowering
+from ipucompiler.ops.registry import OpDefinition, Results, register
+from ipucompiler.program import Placed
+from ipucompiler.tiles.layout import ceil_div
+
+_START_CYCLES = 500
+_CYCLES_PER_ELEMENT = 20
+"""About what scalar code takes to load, compute and store, with a branch."""
+
+
+def opaque(
+    b: Builder, function: Callable[..., Sequence[np.ndarray]], inputs: Sequence[Tensor], results: Results
+) -> list[Tensor]:
+    """`function` takes and gives arrays of the types that are declared here, and raises ValueError on bad values."""
+    return b.append("Opaque", inputs, function=function, takes=[x.dtype for x in inputs], gives=results).outputs
+
+
+def lower_estimated(lowering: Lowering, op: Op, steps: float = 0) -> list[Placed]:
+    """Every element crosses the exchange once. A step is spent on each, and `steps` more, evenly over the tiles."""
+    op.estimated = True
+    tensors, tiles = [*op.inputs, *op.outputs], lowering.num_tiles
+    moved_bytes = np.full(tiles, ceil_div(sum(x.size * tile_bytes(x.dtype) for x in tensors), tiles))
+    exchange = lowering.device.exchange
+    work = np.ceil((steps + sum(x.size for x in tensors)) / tiles) * _CYCLES_PER_ELEMENT
+    cycles = _START_CYCLES + work + exchange_cycles(moved_bytes, moved_bytes / exchange.bytes_per_cycle, exchange)
+    return lowering.compute_whole(op.type, [lowering.place(x) for x in op.inputs], cycles)
+
+
+def _infer(op: Op) -> Results:
+    """Float results follow the inputs when `precision` converts those."""
+    now = {declared: x.dtype for declared, x in zip(op.attrs["takes"], op.inputs, strict=True) if is_float(declared)}
+    return [(shape, now.get(dtype, dtype)) for shape, dtype in op.attrs["gives"]]
+
+
+def _call(op: Op, *arrays: np.ndarray) -> tuple[np.ndarray, ...]:
+    try:
+        results = op.attrs["function"](
+            *(np.array(x, dtype) for x, dtype in zip(arrays, op.attrs["takes"], strict=True))
+        )
+    except ValueError as failure:
+        raise Error(f"{op.origin} failed: {str(failure).rstrip('.')}.") from failure
+    if [np.shape(result) for result in results] != [x.shape for x in op.outputs]:
+        raise Error(f"the shapes of the results of {op.origin} cannot be settled at compile time.")
+    return tuple(np.asarray(x).astype(held_as(tensor.dtype)) for x, tensor in zip(results, op.outputs, strict=True))
+
+
+register("Opaque", OpDefinition(_infer, _call, lower_estimated))
