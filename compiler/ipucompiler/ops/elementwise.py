@@ -50,7 +50,7 @@ def elementwise(
     result: np.dtype | None = None,
     is_exact: bool = False,
 ) -> None:
-    """Register an op. Its attributes reach `function` as keywords."""
+    """Register an op. Its attributes reach `function` as keywords. A derivative of None is zero."""
 
     def infer(op: Op) -> Results:
         typed = op.inputs[-1] if op_type == "Where" else op.inputs[0]
@@ -70,7 +70,7 @@ def elementwise(
             infer,
             kernel,
             partial(lower_elementwise, rates=rates, kernel=kernel),
-            gradient=gradient,
+            gradient=gradient if derivatives else None,
             is_elementwise=True,
             is_exact=is_exact,
         ),
@@ -90,7 +90,7 @@ def lower_elementwise(lowering: Lowering, op: Op, rates: Rates, kernel: Callable
     full = [x for x in op.inputs if x.shape == shape]
     if op.in_place is not None:
         full = [op.inputs[op.in_place]]
-    settled = [lowering.place(x) for x in [x for x in full if lowering.is_placed(x)] or full[:1]]
+    settled = [_place_alike(lowering, x) for x in [x for x in full if lowering.is_placed(x)] or full[:1]]
     leader = min((x for x in settled if not x.immediate), key=lambda x: x.layout.elements.max(), default=None)
     layout, minor = (leader.layout, leader.minor) if leader else (lowering.linear(op.output), None)
 
@@ -109,6 +109,13 @@ def lower_elementwise(lowering: Lowering, op: Op, rates: Rates, kernel: Callable
     cycles = _cycles(op, rates, layout.elements) + _CYCLES_PER_EXTRA_BOX * (layout.boxes - 1)
     overwrite = leader if op.in_place is not None and leader and leader.buffers else None
     return lowering.compute(op.type, vertex, operands, layout, op.output.dtype, cycles, minor, overwrite)
+
+
+def _place_alike(lowering: Lowering, tensor: Tensor) -> Placed:
+    if not (tensor.like and lowering.is_placed(tensor.like)):
+        return lowering.place(tensor)
+    model = lowering.place(tensor.like)
+    return lowering.place(tensor, lambda: model.layout, model.minor)
 
 
 def _cycles(op: Op, rates: Rates, elements: PerTile) -> PerTile:
@@ -212,9 +219,9 @@ elementwise("GeluGrad", lambda g, x: g * functions.gelu_slope(x), Rates(28, 19))
 elementwise("GeluTanh", functions.gelu_tanh, Rates(5, 1.25), lambda b, g, z, x: b.op("GeluTanhGrad", g, x))
 elementwise("GeluTanhGrad", lambda g, x: g * functions.gelu_tanh_slope(x), Rates(10, 3))
 
-elementwise("Sign", np.sign, Rates(4.5, 2.25, 9), is_exact=True)
+elementwise("Sign", np.sign, Rates(4.5, 2.25, 9), None, is_exact=True)
 for _name, _function in {"Floor": np.floor, "Ceil": np.ceil, "Round": np.rint}.items():
-    elementwise(_name, _function, _ROUND)
+    elementwise(_name, _function, _ROUND, None)
 for _name, _function in {"Equal": np.equal, "Less": np.less, "Greater": np.greater, "LessOrEqual": np.less_equal,
                          "GreaterOrEqual": np.greater_equal, "IsNaN": np.isnan}.items():
     elementwise(_name, _function, _COMPARE, result=BOOL)

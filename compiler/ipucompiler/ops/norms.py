@@ -1,8 +1,11 @@
 """Softmax and normalisation. On the chip these are chains of reductions and broadcasts, and so they are here."""
 
+import numpy as np
+
 from ipucompiler.builder import Builder
 from ipucompiler.formats import widened
 from ipucompiler.graph import Op, Tensor
+from ipucompiler.ops.elementwise import Rates, elementwise
 from ipucompiler.ops.registry import OpDefinition, Results, like_input, register
 
 
@@ -63,12 +66,29 @@ def _expand_normalize(b: Builder, op: Op) -> list[Tensor]:
     return [b.mul(x, b.cast(inverse_deviation, x.dtype)), mean, variance, inverse_deviation]
 
 
-def _normalize_gradient(b: Builder, op: Op, gradient: Tensor, _: int) -> Tensor:
-    normalized, axes = op.output, op.attrs["axes"]
-    along = b.mul(normalized, b.reduce("ReduceMean", b.mul(gradient, normalized), axes))
-    if op.attrs["centred"]:
-        gradient = b.sub(gradient, b.reduce("ReduceMean", gradient, axes))
-    return b.mul(b.sub(gradient, along), b.cast(op.outputs[3], gradient.dtype))
+def _normalize_gradients(b: Builder, op: Op, incoming: list[Tensor | None], _: list[bool]) -> list[Tensor]:
+    (normalized, _mean, _variance, inverse), axes = op.outputs, op.attrs["axes"]
+    of_result, of_mean, of_variance, of_inverse = incoming
+    gradient, share = of_result or b.full(normalized.shape, 0, normalized.dtype), inverse.size / normalized.size
+    # The parts of the gradient that lie along the ones and along the result, which normalising takes away.
+    level = (
+        b.reduce("ReduceSum", gradient, axes, inverse.dtype) if op.attrs["centred"] else b.constant(0, inverse.dtype)
+    )
+    slope = b.reduce("ReduceSum", b.mul(gradient, normalized), axes, inverse.dtype)
+    if of_mean and op.attrs["centred"]:
+        level = b.sub(level, b.div(of_mean, inverse))
+    if of_variance:
+        slope = b.sub(slope, b.div(b.mul(of_variance, 2), b.mul(inverse, inverse)))
+    if of_inverse:
+        slope = b.add(slope, b.mul(of_inverse, inverse))
+    return [b.op("NormalizeGrad", gradient, normalized, level, slope, inverse, share=share)]
 
 
-register("Normalize", OpDefinition(_infer_normalize, expand=_expand_normalize, gradient=_normalize_gradient))
+def _normalize_grad(
+    gradient: np.ndarray, result: np.ndarray, level: np.ndarray, slope: np.ndarray, inverse: np.ndarray, share: float
+) -> np.ndarray:
+    return (gradient - result * (slope * share) - level * share) * inverse
+
+
+elementwise("NormalizeGrad", _normalize_grad, Rates(3.5, 1.75))
+register("Normalize", OpDefinition(_infer_normalize, expand=_expand_normalize, gradients=_normalize_gradients))

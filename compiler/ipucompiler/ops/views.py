@@ -26,7 +26,7 @@ def _view(lowering: Lowering, op: Op, sources: Sequence[Placed], layout: Layout,
     return lowering.view(sources, layout, partial(kernel, op), minor)
 
 
-def _stored(lowering: Lowering, tensor: Tensor) -> Placed:
+def stored(lowering: Lowering, tensor: Tensor) -> Placed:
     """A view needs memory to look at, which a scalar inside the vertices does not have."""
     source = lowering.place(tensor)
     if not source.immediate:
@@ -36,13 +36,13 @@ def _stored(lowering: Lowering, tensor: Tensor) -> Placed:
 
 
 def _lower_identity(lowering: Lowering, op: Op) -> Placed:
-    source = _stored(lowering, op.inputs[0])
+    source = stored(lowering, op.inputs[0])
     return _view(lowering, op, [source], source.layout, source.minor)
 
 
-_IDENTITY = partial(view, like_input, lambda op, x: x, _lower_identity, pull_back=lambda op, layout: layout)
-register("Identity", _IDENTITY(gradient=lambda builder, op, gradient, _: gradient))
-register("Detach", _IDENTITY(gradient=lambda *_: None))
+identity_view = partial(view, like_input, lambda op, x: x, _lower_identity, pull_back=lambda op, layout: layout)
+register("Identity", identity_view(gradient=lambda builder, op, gradient, _: gradient))
+register("Detach", identity_view(gradient=lambda *_: None))
 
 
 def _infer_reshape(op: Op) -> Results:
@@ -52,7 +52,7 @@ def _infer_reshape(op: Op) -> Results:
 
 
 def _lower_reshape(lowering: Lowering, op: Op) -> Placed:
-    source, shape = _stored(lowering, op.inputs[0]), op.output.shape
+    source, shape = stored(lowering, op.inputs[0]), op.output.shape
     layout = views.reshaped(source.layout, shape)
     if layout is None:
         # A linear layout is the same in every shape.
@@ -82,7 +82,7 @@ def _infer_transpose(op: Op) -> Results:
 
 
 def _lower_transpose(lowering: Lowering, op: Op) -> Placed:
-    source, perm = _stored(lowering, op.inputs[0]), op.attrs["perm"]
+    source, perm = stored(lowering, op.inputs[0]), op.attrs["perm"]
     minor = None if source.minor is None else perm.index(source.minor)
     return _view(lowering, op, [source], views.transposed(source.layout, perm), minor)
 
@@ -108,7 +108,7 @@ def _slice(op: Op, x: np.ndarray) -> np.ndarray:
 
 
 def _lower_slice(lowering: Lowering, op: Op) -> Placed:
-    source = _stored(lowering, op.inputs[0])
+    source = stored(lowering, op.inputs[0])
     return _view(lowering, op, [source], views.sliced(source.layout, op.attrs["ranges"]), source.minor)
 
 
@@ -147,7 +147,7 @@ def _infer_concat(op: Op) -> Results:
 
 
 def _lower_concat(lowering: Lowering, op: Op) -> Placed:
-    sources, axis = [_stored(lowering, x) for x in op.inputs], op.attrs["axis"]
+    sources, axis = [stored(lowering, x) for x in op.inputs], op.attrs["axis"]
     layout = views.concatenated(tuple(source.layout for source in sources), axis)
     if layout is None:
         # Too many fragments: copy each part into its place in an even grid.

@@ -1,13 +1,12 @@
 """Moves each Assign after every read of its variable, and copies whatever would still be looking at the old value."""
 
 from ipucompiler.builder import Builder
-from ipucompiler.graph import Graph, Op, Phase, Tensor
+from ipucompiler.graph import Graph, Op, Tensor
 from ipucompiler.passes.aliases import Storage
 
 
 def order_assignments(graph: Graph) -> None:
-    storage, builder = Storage(graph), Builder(graph)
-    sections = [[op for op in graph.ops if (op.phase is Phase.UPDATE) == is_update] for is_update in (False, True)]
+    storage, builder, sections = Storage(graph), Builder(graph), graph.sections()
 
     def safe(tensor: Tensor, writers: dict[Tensor, Op]) -> Tensor:
         writer = min((writers[x] for x in storage[tensor] if x in writers), key=lambda op: op.name, default=None)

@@ -1,5 +1,7 @@
 """Lets an elementwise op overwrite an input that nothing reads afterwards, directly or through a view."""
 
+from collections.abc import Iterable
+
 from ipucompiler.formats import tile_bytes
 from ipucompiler.graph import Graph, Kind, Op, Tensor
 from ipucompiler.ops.registry import definition
@@ -7,15 +9,20 @@ from ipucompiler.passes.aliases import Storage
 
 
 def in_place(graph: Graph) -> None:
-    storage = Storage(graph)
+    storage, (micro_batch, update) = Storage(graph), graph.sections()
+    _overwrite_inputs(micro_batch, graph.outputs.values(), storage)
+    _overwrite_inputs(update, (), storage)
+
+
+def _overwrite_inputs(ops: list[Op], outputs: Iterable[Tensor], storage: Storage) -> None:
     last_read: dict[Tensor, int] = {}
-    for position, op in enumerate(graph.ops):
+    for position, op in enumerate(ops):
         # An Assign overwrites its variable without reading it.
         for tensor in op.inputs[1:] if op.type == "Assign" else op.inputs:
             last_read |= dict.fromkeys(storage[tensor], position)
-    for tensor in graph.outputs.values():
-        last_read |= dict.fromkeys(storage[tensor], len(graph.ops))
-    replaces = {op.inputs[1]: op.inputs[0] for op in graph.ops if op.type == "Assign"}
+    for tensor in outputs:
+        last_read |= dict.fromkeys(storage[tensor], len(ops))
+    replaces = {op.inputs[1]: op.inputs[0] for op in ops if op.type == "Assign"}
 
     def can_overwrite(op: Op, position: int, tensor: Tensor) -> bool:
         if tensor.shape != op.output.shape or tile_bytes(tensor.dtype) != tile_bytes(op.output.dtype):
@@ -27,6 +34,6 @@ def in_place(graph: Graph) -> None:
         scratch = root.kind in (Kind.INTERMEDIATE, Kind.STREAM)
         return last_read[root] == position and (scratch or replaces.get(op.output) is tensor)
 
-    for position, op in enumerate(graph.ops):
+    for position, op in enumerate(ops):
         if definition(op).is_elementwise:
             op.in_place = next((at for at, x in enumerate(op.inputs) if can_overwrite(op, position, x)), None)
