@@ -101,6 +101,7 @@ class Device(Settings):
     tile_bytes: Annotated[int, Field(ge=1, le=2**40)]
     clock_hz: Annotated[float, Field(ge=1e3, le=1e13)]
     workers: Count
+    launch_cycles: Amount
     subword_copy_cycles: Annotated[float, Field(ge=0, le=1e6)]
     exchange: Fabric
     matrix_unit: MatrixUnits

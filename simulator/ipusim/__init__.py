@@ -6,10 +6,25 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from ipucompiler.errors import Error
     from ipucompiler.target import Device
+    from ipusim.accuracy.comparison import validate
     from ipusim.executable import DoesNotFitWarning, Executable, compile
     from ipusim.profile import Profile
+    from ipusim.studies.settings import Setup
+    from ipusim.studies.sweep import sweep
+    from ipusim.studies.tune import tune
 
-__all__ = ["Device", "DoesNotFitWarning", "Error", "Executable", "Profile", "compile"]
+__all__ = [
+    "Device",
+    "DoesNotFitWarning",
+    "Error",
+    "Executable",
+    "Profile",
+    "Setup",
+    "compile",
+    "sweep",
+    "tune",
+    "validate",
+]
 
 _HOMES = {
     "Device": "ipucompiler.target",
@@ -17,7 +32,11 @@ _HOMES = {
     "Error": "ipucompiler.errors",
     "Executable": "ipusim.executable",
     "Profile": "ipusim.profile",
+    "Setup": "ipusim.studies.settings",
     "compile": "ipusim.executable",
+    "sweep": "ipusim.studies.sweep",
+    "tune": "ipusim.studies.tune",
+    "validate": "ipusim.accuracy.comparison",
 }
 
 

@@ -65,18 +65,19 @@ class Candidates:
 
     @cached_property
     def cycles(self) -> np.ndarray:
-        problem = self.problem
+        problem, launch = self.problem, self.device.launch_cycles
         once, each = self._operand_exchanges()
-        each = each + vertex_cycles(self.method, self.work, self.serial, self.replicas) + self._reduction[0]
-        cast = vertices.cast_cycles(self.results, problem.partial_bytes, problem.result_bytes)
+        each = each + launch + vertex_cycles(self.method, self.work, self.serial, self.replicas) + self._reduction[0]
+        cast = launch + vertices.cast_cycles(self.results, problem.partial_bytes, problem.result_bytes)
         cast *= problem.partial_bytes != problem.result_bytes
         if self.serial.dim == "in":
-            once = once + cast + (self.passes - 1) * vertices.accumulate_cycles(self.results, problem.partial_bytes)
+            accumulate = launch + vertices.accumulate_cycles(self.results, problem.partial_bytes)
+            once = once + cast + (self.passes - 1) * accumulate
         else:
             # A reduction casts as it goes.
             each = each + cast * (self.depth == 1)
             if self.serial.dim:
-                each = each + vertices.dynamic_slice_cycles(self.results, problem.result_bytes)
+                each = each + launch + vertices.dynamic_slice_cycles(self.results, problem.result_bytes)
         return np.ceil(once + self.passes * each)
 
     @cached_property
@@ -148,7 +149,7 @@ class Candidates:
         partial_bytes = self.problem.partial_bytes
         receiving = receive_cycles(outputs * senders * partial_bytes, False, self.device.exchange)
         combine = vertices.combine_cycles(outputs, fan_in, partial_bytes, self.device.workers)
-        return self._superstep(sent * partial_bytes, receiving) + combine
+        return self._superstep(sent * partial_bytes, receiving) + self.device.launch_cycles + combine
 
     def _superstep(self, sent_bytes: np.ndarray, receiving_cycles: np.ndarray) -> np.ndarray:
         fabric = self.device.exchange

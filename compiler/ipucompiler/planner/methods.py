@@ -13,6 +13,9 @@ from ipucompiler.formats import VECTOR_BYTES
 from ipucompiler.planner.problem import Problem
 from ipucompiler.target import Device, MatrixUnit
 
+_WIDEST_SLIDING_KERNEL = 8
+"""The sliding window serves real filters. A weight gradient's kernel is a whole image, and goes elsewhere."""
+
 
 def product(arrays: Iterable[np.ndarray]) -> np.ndarray:
     return np.asarray(math.prod(arrays))
@@ -44,9 +47,9 @@ class Work:
 
     @cached_property
     def live_positions(self) -> np.ndarray:
-        """Those at which a tap meets a real input, rather than a zero of the input dilation."""
-        dilation = self.problem.input_dilation
-        return self.positions if dilation == 1 else np.ceil(self.positions / dilation)
+        """Those at which one tap meets a real input. Vertices skip padding, and the zeros of an input dilation."""
+        fields = zip(self.problem.windows, self.problem.per_window("field"), strict=True)
+        return np.ceil(self["batch"] * product(window.outputs_per_tap(self[dim]) for window, dim in fields))
 
     @cached_property
     def rows(self) -> np.ndarray:
@@ -169,7 +172,7 @@ def _small_groups(problem: Problem, unit: MatrixUnit, workers: int) -> Iterator[
         passes = work["group"] / 4 * work["in"] * work["out"] * work.taps / work.kernel_width
         return products.across_groups_cycles(work.live_positions, work.kernel_width, passes, problem.partials, workers)
 
-    if stride <= 2 and problem.windows[-1].dilation == 1:
+    if stride <= 2 and problem.windows[-1].dilation == 1 and problem.windows[-1].taps <= _WIDEST_SLIDING_KERNEL:
         grains = {"group": group_grain, "in": channels, "out": channels}
         yield Method("sliding window", channels * unit.out_channels, sliding, grains)
     yield Method("across groups", 2, across_groups, {"group": 4})

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
+import numpy as np
+
 from ipucompiler.formats import Format
 from ipucompiler.tiles.windows import Window
 
@@ -88,16 +90,8 @@ class Problem:
         return math.prod(window.taps for window in self.windows)
 
     @cached_property
-    def input_dilation(self) -> int:
-        return math.prod(window.input_dilation for window in self.windows)
-
-    @property
     def macs(self) -> int:
         if self.is_lookup:
             return 0
-        return (
-            math.prod(self.sizes[dim] for dim in self.dims_of("result"))
-            * self.in_channels
-            * self.taps
-            // self.input_dilation
-        )
+        field = math.prod(window.outputs_per_tap(np.array(window.outputs)).item() for window in self.windows)
+        return int(self.groups * self.batch * self.out_channels * self.in_channels * self.taps * field)

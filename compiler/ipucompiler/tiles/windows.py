@@ -27,6 +27,10 @@ class Window:
     def span(self, outputs: Integers, taps: Integers | int) -> Integers:
         return (outputs - 1) * self.stride + (taps - 1) * self.dilation + 1
 
+    def outputs_per_tap(self, outputs: np.ndarray) -> np.ndarray:
+        """At most how many of so many consecutive outputs read a real input through any one tap."""
+        return np.minimum(outputs / self.input_dilation, ceil_div(self.inputs, self.stride))
+
     def reach(self, outputs: Intervals, taps: Intervals) -> Intervals:
         """The inputs that these outputs read through these taps."""
         first = self._position(outputs[0], taps[0])

@@ -6,7 +6,11 @@ import typer
 
 from ipucompiler.errors import Error, printable
 from ipusim.cli.devices import devices
+from ipusim.cli.diff import diff
+from ipusim.cli.explain import explain
 from ipusim.cli.run import run
+from ipusim.cli.sweep import sweep
+from ipusim.cli.tune import tune
 from ipusim.cli.validate import validate
 
 BAD_INPUT = 2
@@ -19,7 +23,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in run, devices, validate:
+for command in run, sweep, explain, tune, diff, devices, validate:
     app.command()(command)
 
 

@@ -27,8 +27,12 @@ def run(
     flags: CompileFlags,
     inputs: Annotated[Path | None, _file("Compute the outputs for the arrays in this .npz file.")] = None,
     outputs: Annotated[Path | None, _file("Write the outputs to this .npz file.")] = None,
+    checkpoint: Annotated[
+        Path | None, _file("With --train: resume from this file if it exists, and save to it.")
+    ] = None,
     tile_exact: Annotated[bool, Option("--tile-exact", help="Compute tile by tile, checking the plans.")] = False,
     json: Annotated[str | None, _file("Write the profile as JSON; with -, to standard output.")] = None,
+    html: Annotated[Path | None, _file("Write the interactive report, one page that works offline.")] = None,
     trace: Annotated[Path | None, _file("Write the timeline as a Chrome trace, for Perfetto.")] = None,
     dump_graph: Annotated[
         list[str] | None, Option(help="Write the graph after a pass, as .dot or .json.", metavar="PASS=FILE")
@@ -41,23 +45,33 @@ def run(
     from rich.console import Console
 
     from ipusim import DoesNotFitWarning
-    from ipusim.cli.arrays import read_arrays, write_arrays
+    from ipusim.arrays import read_arrays, write_arrays
     from ipusim.reports.terminal import report
 
     dumps = GraphDumps(pairs(dump_graph, "--dump-graph"))
-    for path in filter(None, (outputs, trace, None if json == "-" else json, *dumps.paths.values())):
+    for path in filter(None, (outputs, checkpoint, html, trace, None if json == "-" else json, *dumps.paths.values())):
         files.check_writable(path)
-    if inputs and not outputs:
+    if inputs and not (outputs or checkpoint):
         raise Error("--inputs needs --outputs FILE, to say where the results go.")
     arrays = read_arrays(inputs) if inputs else {}
 
     with working("Compiling"):
         executable = flags.compile(model, on_pass=dumps.observe)
-        profile = executable.profile()
-    if outputs:
+    # Values come first: where shapes depend on them, it is the run that settles the profile.
+    if outputs or checkpoint:
         with working("Computing values"), warnings.catch_warnings(action="ignore", category=DoesNotFitWarning):
-            write_arrays(outputs, executable.run(arrays, tile_exact=tile_exact))
+            if checkpoint and checkpoint.exists():
+                executable.training.load(checkpoint)
+            results = executable.run(arrays, tile_exact=tile_exact)
+            if checkpoint:
+                executable.training.save(checkpoint)
+        if outputs:
+            write_arrays(outputs, results)
 
+    profile = executable.profile()
+    if html:
+        with working("Drawing the report"):
+            profile.save_html(html)
     dumps.write()
     if trace:
         profile.save_trace(trace)

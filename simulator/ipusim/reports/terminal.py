@@ -1,6 +1,7 @@
 """The one-screen report."""
 
 import io
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -58,6 +59,11 @@ def _facts(profile: dict[str, Any]) -> Iterator[tuple[str, Text | str]]:
     )
     yield "Cycles", _bar(cycles, total)
     yield "", _legend({name: f"{spent / total:.0%}" if spent else "" for name, spent in cycles.items()})
+    by_phase = Counter[str]()
+    for op in profile["ops"]:
+        by_phase[op["phase"]] += op["cycles"]
+    if by_phase["backward"]:
+        yield "Training", ", ".join(f"{phase} {spent / by_phase.total():.0%}" for phase, spent in by_phase.items())
     used = memory["max_tile_bytes"]
     yield "Memory", _bar(worst["bytes_by_kind"], max(capacity, used)) + f" {words.size(used)} of {words.size(capacity)}"
     yield "", _legend({name: words.size(size) for name, size in worst["bytes_by_kind"].items()})
