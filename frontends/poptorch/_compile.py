@@ -10,6 +10,7 @@ import torch
 from popart import model_files
 from popart.compiled_model import CompiledModel
 from popart.dataflow import AnchorReturnType, DataFlow
+from popart.dot_files import dot_writer
 from popart.enums import PatternsLevel, SyntheticDataMode
 from popart.options import SessionOptions
 from popart.patterns import Patterns
@@ -20,6 +21,16 @@ from poptorch._trees import named_leaves
 from poptorch.enums import ExecutionMode, OutputMode
 from poptorch.errors import Error, not_supported
 from poptorch.options import Options
+
+# These steer PopART's own sessions or files, which PopTorch has its own options for.
+_POPART_KEYS_WITHOUT_EFFECT = (
+    "compileEngine",
+    "enableSupportedDataTypeCasting",
+    "groupNormStridedChannelGrouping",
+    "instrumentWithHardwareCycleCounter",
+    "saveInitializersToFile",
+    "updatableNamedBuffers",
+)
 
 
 def refuse_unsupported(options: Options) -> None:
@@ -54,13 +65,15 @@ def compile_captured(captured: Captured, weights: Mapping[str, np.ndarray], opti
         updates=updates,
         memory_proportion=proportions,
         disable_passes=_patterns(options).disabled_passes(),
+        on_pass=dot_writer(session_options),
         seed=torch.initial_seed() if options.random_seed is None else options.random_seed,
     )
     for name, (_, leaf) in zip(captured.outputs, named_leaves(captured.results, ""), strict=True):
         if (shape := compiled.executable.outputs[name].shape) != leaf.shape:
             raise Error(f"Unsupported op: the ONNX exporter gives '{name}' the shape {shape}, and torch {leaf.shape}.")
     changed = (f"{prefix}{name}" for prefix, group in options.groups().items() for name, _ in group.changed())
-    compiled.without_effect += [*changed, *captured.without_effect]
+    ignored = [key for key in options._Popart.options if key in _POPART_KEYS_WITHOUT_EFFECT]
+    compiled.without_effect += [*changed, *ignored, *captured.without_effect]
     compiled.prepare()
     return compiled
 
@@ -83,11 +96,13 @@ def _anchors(captured: Captured, options: Options) -> dict[str, AnchorReturnType
 def _session_options(options: Options) -> SessionOptions:
     session = SessionOptions(
         constantWeights=False,
+        logDir=options.log_dir,
         enableStochasticRounding=options.Precision.stochastic_rounding,
         enableFloatingPointChecks=options.Precision.floating_point_exceptions,
         syntheticDataMode=SyntheticDataMode.RandomNormal if options.synthetic_data else SyntheticDataMode.Off,
     )
-    settings = dict(options._Popart.options)
+    settings = {key: value for key, value in options._Popart.options.items() if key not in _POPART_KEYS_WITHOUT_EFFECT}
+    session.enableExplicitIR(bool(settings.pop("enableExplicitIR", False)))
     if partials := options.Precision.partials_type:
         settings.setdefault("partialsTypeMatMuls", partials)
         settings["convolutionOptions"] = {"partialsType": partials} | settings.get("convolutionOptions", {})

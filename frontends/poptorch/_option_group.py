@@ -60,11 +60,14 @@ class OptionGroup:
             require(key in self._values, f"Invalid option {key}, valid options are {', '.join(self._values)}.")
         return self._store(**values)
 
-    def _store(self, **values: Any) -> Self:
+    def _require_unfrozen(self) -> None:
         if self._is_frozen:
             raise FrozenOptionsError(
                 "Can't modify frozen Options: a model or a DataLoader already uses them. Change a clone() instead."
             )
+
+    def _store(self, **values: Any) -> Self:
+        self._require_unfrozen()
         self._values.update(values)
         return self
 

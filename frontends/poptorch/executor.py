@@ -215,10 +215,10 @@ class PoplarExecutor(Timing):
         self._compiled.device.detach()
 
     def attachToDevice(self) -> None:
-        """Attaches, and uploads the host's weights."""
+        """Attaches, and uploads the host's weights. Buffers that the model itself updates keep their values."""
         self._require_online()
         require(not self._compiled.device.isAttached, "Device is already attached")
-        self.copyWeightsToDevice()
+        self._upload([name for name in self._compiled.executable.variables if name not in self._captured.updates])
         self._compiled.device.attach()
 
     # Weights

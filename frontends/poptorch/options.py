@@ -117,7 +117,7 @@ class Options(OptionGroup):
     @modelled("Maps blocks to stages and IPUs. Blocks on several IPUs, and phases, are refused.")
     def setExecutionStrategy(self, strategy: ExecutionStrategy) -> Self:
         checked("setExecutionStrategy", strategy, ExecutionStrategy)
-        self._store()
+        self._require_unfrozen()
         self._execution_strategy = strategy
         return self
 
@@ -189,7 +189,7 @@ class Options(OptionGroup):
     def enableStableNorm(self, enabled: bool) -> Self:
         return self._store(stable_norm=bool(enabled))
 
-    @without_effect("The log goes to standard error.", "log_dir")
+    @modelled("The folder for the DOT files that PopART's `dotChecks` asks for. The log goes to standard error.")
     def logDir(self, log_dir: str | os.PathLike[str]) -> Self:
         return self._store(log_dir=os.fspath(log_dir))
 
@@ -214,7 +214,7 @@ class Options(OptionGroup):
 
     def loadFromFile(self, filepath: str | os.PathLike[str]) -> Self:
         """Applies a file of setter calls, one a line. The file is parsed, never executed."""
-        self._store()
+        self._require_unfrozen()
         _option_files.apply_file(self.clone(), filepath)  # A bad line leaves these options as they were.
         _option_files.apply_file(self, filepath)
         return self

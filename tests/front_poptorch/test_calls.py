@@ -130,7 +130,9 @@ def test_cache_is_updated_between_iterations_and_calls():
     model = Module(forward, cache=torch.zeros(6, 2), position=torch.tensor(0))
     executor = poptorch.inferenceModel(model, poptorch.Options().deviceIterations(2))
     tokens = torch.randn(6, 2)
-    assert_close(torch.cat([executor(pair) for pair in tokens.split(2)]), tokens.cumsum(0))
+    for pair, expected in zip(tokens.split(2), tokens.cumsum(0).split(2), strict=True):
+        assert_close(executor(pair), expected)
+        executor.detachFromDevice()
     assert model.position == 0
     executor.copyWeightsToHost()
     assert_close(model.cache, tokens)

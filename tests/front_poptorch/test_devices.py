@@ -107,3 +107,17 @@ def test_unedited_script_gets_a_profile_and_a_summary(tmp_path, monkeypatch):
 def test_import_without_torch_names_the_extra():
     script = "import sys; sys.modules['torch'] = None; import poptorch"
     assert "ipusim[torch]" in subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr
+
+
+def test_popart_options_apply(tmp_path):
+    options = poptorch.Options().logDir(tmp_path).connectionType(poptorch.ConnectionType.OnDemand)
+    options._Popart.set("constantWeights", True).set("dotChecks", ["Final"]).setPatterns({"InPlace": False})
+    model = nn.Sequential(nn.Conv1d(4, 4, 1), nn.BatchNorm1d(4), nn.Tanh()).eval()
+    executor = compiled(model, X[None], options=options)
+    assert not executor.isAttachedToDevice()
+    torch.testing.assert_close(executor(X[None]), model(X[None]))
+    assert executor.isAttachedToDevice()
+    assert "Inplace" not in executor._debugGetPopartIR()
+    assert [path.name for path in tmp_path.iterdir()] == ["Final_r.dot"]
+    with pytest.raises(poptorch.Error, match="constantWeights"):
+        executor.copyWeightsToDevice()

@@ -174,3 +174,14 @@ def test_stages_choose_the_ipu():
     compiled(model, torch.ones(2), options=poptorch.Options().setExecutionStrategy(strategy))
     with pytest.raises(poptorch.Error, match="requires an ipu_id for block 'a'"):
         compiled(model, torch.ones(2))
+
+
+def test_ops_that_run_only_on_the_device():
+    def forward(log_probs, lengths):
+        softsign = poptorch.custom_op([log_probs], "Softsign", "ai.onnx", 1, [log_probs])[0]
+        return softsign, *poptorch.ctc_beam_search_decoder(log_probs, lengths)
+
+    log_probs = (20 * nn.functional.one_hot(torch.tensor([[1], [1], [0], [1], [2]]))).float().log_softmax(2)
+    softsign, _, length, labels = poptorch.inferenceModel(forward)(log_probs, torch.tensor([5]))
+    assert_close(softsign, nn.functional.softsign(log_probs))
+    assert labels[0, 0, : length.item()].tolist() == [1, 1, 2]

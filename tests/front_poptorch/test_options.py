@@ -98,3 +98,5 @@ def test_optimisers_exist_and_training_is_refused(name):
     assert not any(map(optimizer.variable_attrs.isConstant, ("lr", "weight_decay")))
     with pytest.raises(poptorch.Error, match="trainingModel is not supported"):
         poptorch.trainingModel(model, optimizer=optimizer)(torch.ones(2))
+    with pytest.raises(poptorch.Error, match="setOptimizer is not supported"):
+        poptorch.inferenceModel(model).setOptimizer(optimizer)
