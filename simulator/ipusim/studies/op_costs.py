@@ -1,6 +1,7 @@
 """Shares a compiled program's cycles and memory out among its planned ops."""
 
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,24 +19,31 @@ class OpCost:
     cycles: float
     peak_bytes: int
     """The fullest that any tile gets in that stretch."""
-    resident_bytes: int
-    """The part of that peak that is always live, and so depends on every other op's plan too."""
+    temp_bytes: int
+    """The temporaries in that peak."""
+    held_bytes: Mapping[str, int]
+    """The activations in that peak, by the op that laid them out."""
 
 
 def op_costs(program: Program) -> dict[str, OpCost]:
-    cycles: dict[str, float] = Counter()
-    peaks: dict[str, tuple[int, int]] = {}
+    cycles: dict[str, float] = defaultdict(float)
+    costs: dict[str, OpCost] = {}
     for tree, memory in zip(program.trees, program.memory, strict=True):
-        owners = _owners(memory)
-        owner_of = dict(zip(memory.steps, owners, strict=False))
+        if not (owners := _owners(memory)):
+            continue
+        owner_of = dict(zip(memory.steps, owners, strict=True))
         for step, times in walk(tree):
             if isinstance(step, Phase) and step in owner_of:
                 cycles[owner_of[step]] += times * sum(spent for _, spent in phases(step, program.device))
-        for owner, (total, by_use) in zip(owners, live_bytes(memory), strict=False):
-            tile = int(np.argmax(total))
-            if total[tile] > peaks.get(owner, (-1,))[0]:
-                peaks[owner] = int(total[tile]), int(by_use[Use.WEIGHTS][tile] + by_use[Use.CODE][tile])
-    return {name: OpCost(cycles[name], *peak) for name, peak in peaks.items()}
+        activations = [buffer for buffer in memory.lifetimes if buffer.use is Use.ACTIVATIONS]
+        first, last = np.array([memory.lifetimes[buffer] for buffer in activations], int).reshape(-1, 2).T
+        for owner, (peak, temporaries, position, tile) in _peaks(memory, owners).items():
+            held = Counter[str]()
+            for at in np.flatnonzero((first <= position) & (position <= last)):
+                held[owners[first[at]]] += int(activations[at].elements[tile]) * activations[at].element_bytes
+            if owner not in costs or peak > costs[owner].peak_bytes:
+                costs[owner] = OpCost(cycles[owner], peak, temporaries, held)
+    return costs
 
 
 def _owners(memory: IpuMemory) -> list[str]:
@@ -46,3 +54,25 @@ def _owners(memory: IpuMemory) -> list[str]:
         if owner := name or owner:
             owners.append(owner)
     return owners
+
+
+def _peaks(memory: IpuMemory, owners: list[str]) -> dict[str, tuple[int, int, int, int]]:
+    """Each owner's peak: its bytes, the temporaries among them, the step and the tile."""
+    peaks: dict[str, tuple[int, int, int, int]] = {}
+    for position, (owner, (total, by_use)) in enumerate(zip(owners, live_bytes(memory), strict=True)):
+        tile = int(total.argmax())
+        if owner not in peaks or total[tile] > peaks[owner][0]:
+            peaks[owner] = int(total[tile]), int(by_use[Use.TEMPORARIES][tile]), position, tile
+    return peaks
+
+
+def cannot_fit(program: Program) -> bool:
+    """Even if all were spread evenly and no op had temporaries, some IPU could not hold its tensors."""
+    for memory in program.memory:
+        changes = np.zeros(len(memory.steps) + 1)
+        for buffer, (first, last) in memory.lifetimes.items():
+            if buffer.use is not Use.TEMPORARIES:
+                changes[[first, last + 1]] += buffer.bytes.sum() * np.array([1, -1])
+        if changes.cumsum().max() > program.device.tile_bytes * program.device.tiles_per_ipu:
+            return True
+    return False

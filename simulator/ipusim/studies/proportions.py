@@ -5,30 +5,30 @@ single proportions; then all ops moving together, each to the plan that its meas
 then one op at a time, which catches what neighbours do to each other.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
 from ipucompiler.importer.model_files import Model, ModelSource
 from ipucompiler.options import DEFAULT_PROPORTION
-from ipucompiler.planner.plan import Plan
 from ipucompiler.planner.search import choose
 from ipusim.executable import Executable
-from ipusim.studies.op_costs import OpCost, op_costs
+from ipusim.studies.forecast import Forecast, Plans
+from ipusim.studies.op_costs import OpCost, cannot_fit, op_costs
 from ipusim.studies.plans import planned_ops, turning_points
 from ipusim.studies.settings import Setup
 
 SINGLE_PROPORTIONS = (*(twentieths / 20 for twentieths in range(20, 0, -1)), 0.04, 0.03, 0.02, 0.01)
 
-_JOINT_TRIALS = 12
-_BEAM = 3
-_LONE_MOVE_STEPS = 12_000
-"""The last stage may compile so many steps in all: hundreds of trials of a small graph, or a few of a network."""
+# Work is counted in compiled steps. These allow hundreds of trials of a small graph, or a few of a network.
+_LOW_PROPORTION_STEPS = 10_000
+_JOINT_STEPS = 20_000
+_LONE_STEPS = 8_000
+_JOINT_ROUNDS = 4
+_LEADERS = 3
 _WORTH_TRYING = 0.1
 """A lone move is tried unless it is predicted to lose more than this share of the op's cycles."""
 
-Plans = tuple[Plan, ...]
-"""Of the ops under one name."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,10 +54,12 @@ class Trial:
 class ProportionSearch:
     def __init__(self, model: ModelSource | Model, setup: Setup) -> None:
         self.start = setup.compile(model)
-        self.setup, self.device = setup, self.start.device
+        self.setup, self.device = Setup(self.start.device, options=setup.options), self.start.device
         self.ops = planned_ops(self.start.graph)
+        self.hopeless = cannot_fit(self.start.program)
+        self._steps = 0
         self.trials: dict[tuple[Plans, ...], Trial] = {}
-        self._seen: dict[tuple[str, Plans], OpCost] = {}
+        self._measured: dict[tuple[str, Plans], OpCost] = {}
         self._plans: dict[tuple[object, float], Plans] = {}
         self._problems = {name: tuple(op.plan.plan.problem for op in ops) for name, ops in self.ops.items()}
         self._record(self.start.options.memory_proportion, self.start)
@@ -65,15 +67,6 @@ class ProportionSearch:
     @property
     def best(self) -> Trial:
         return min(self.trials.values(), key=lambda trial: trial.rank)
-
-    @property
-    def hopeless(self) -> bool:
-        """Even if the weights were spread evenly and nothing else took room, some IPU could not hold its own."""
-        return any(
-            sum(buffer.bytes.sum() for buffer in memory.lifetimes if buffer.use == "weights")
-            > self.device.tile_bytes * self.device.tiles_per_ipu
-            for memory in self.start.program.memory
-        )
 
     def run(self) -> Trial:
         self.best_single  # noqa: B018
@@ -87,9 +80,11 @@ class ProportionSearch:
         """The best of one proportion for all ops. Of equals, the nearest to the default."""
         tried: dict[float, Trial] = {}
         for proportion in [DEFAULT_PROPORTION] if self.hopeless else SINGLE_PROPORTIONS:
+            if proportion < 0.05 and self._steps > _LOW_PROPORTION_STEPS:
+                break
             trial = tried[proportion] = self.attempt({"default": proportion})
             fastest = min((other.cycles for other in tried.values() if other.fits), default=None)
-            if fastest and trial.cycles > 1.25 * fastest:
+            if fastest and trial.cycles > 1.1 * fastest:
                 break
         return min(tried.items(), key=lambda entry: (entry[1].rank, abs(entry[0] - DEFAULT_PROPORTION)))
 
@@ -116,8 +111,9 @@ class ProportionSearch:
     def _record(self, scopes: Mapping[str, float], executable: Executable) -> Trial:
         profile, key = executable.profile(), self._key(scopes)
         plans, costs = dict(zip(self.ops, key, strict=True)), op_costs(executable.program)
+        self._steps += sum(len(memory.steps) for memory in executable.program.memory)
         excess = max(0, profile.max_tile_bytes - self.device.tile_bytes)
-        self._seen |= {(name, plans[name]): cost for name, cost in costs.items() if name in plans}
+        self._measured |= {(name, plans[name]): cost for name, cost in costs.items() if name in plans}
         self.trials[key] = Trial(
             scopes, self.resolve(scopes), plans, costs, profile.cycles, profile.max_tile_bytes, excess
         )
@@ -133,53 +129,63 @@ class ProportionSearch:
             for name, problems in self._problems.items()
         }
 
-    def _predict(self, trial: Trial, name: str, plans: Plans) -> tuple[float, int]:
-        """The op's cycles, and the bytes by which it would overflow a tile, if it alone changed to `plans`."""
-        now = trial.costs[name]
-        if plans == trial.plans[name]:
-            cycles, peak = now.cycles, now.peak_bytes
-        elif seen := self._seen.get((name, plans)):
-            cycles, peak = seen.cycles, seen.peak_bytes - seen.resident_bytes + now.resident_bytes
-        else:
-            old, runs = trial.plans[name], self.start.options.micro_batches
-            cycles = now.cycles + runs * (sum(plan.cycles for plan in plans) - sum(plan.cycles for plan in old))
-            peak = now.peak_bytes + max(plan.temp_bytes for plan in plans) - max(plan.temp_bytes for plan in old)
-        return cycles, max(0, peak - self.device.tile_bytes)
+    def _forecast(self, trial: Trial) -> Forecast:
+        choices = {name: list(by_plans) for name, by_plans in self._choices.items()}
+        runs = self.start.options.micro_batches
+        return Forecast(trial.costs, trial.plans, choices, self._measured, self.device.tile_bytes, runs)
 
-    def _favoured(self, trial: Trial, name: str) -> float:
-        plans = min(self._choices[name], key=lambda plans: self._predict(trial, name, plans)[::-1])
-        return self._choices[name][plans]
+    def _moved(self, trial: Trial, choices: Mapping[str, int]) -> dict[str, float]:
+        return {**trial.proportions, **{name: list(self._choices[name].values())[at] for name, at in choices.items()}}
 
     def _move_together(self) -> None:
-        trial, visited = self.best, set()
-        while trial not in visited and len(visited) < _JOINT_TRIALS:
-            visited.add(trial)
-            moves = {name: self._favoured(trial, name) for name in self.ops if name in trial.costs}
-            trial = self.attempt({**trial.proportions, **moves})
+        trial, limit = self.best, self._steps + _JOINT_STEPS
+        for _ in range(_JOINT_ROUNDS):
+            if self._steps < limit:
+                trial = self.attempt(self._moved(trial, self._forecast(trial).favoured()))
+                self._retreat(trial, limit)
+
+    def _retreat(self, trial: Trial, limit: int) -> None:
+        """Ops that have a part in an overflow go back to their best known plans, until the rest fits.
+
+        A forecast misses what depends on two plans at once, such as the copy that a residual addition needs
+        when its operands are laid out differently.
+        """
+        safe = self.best
+        while not trial.fits and self._steps < limit:
+            overflowing = {x: cost for x, cost in trial.costs.items() if cost.peak_bytes > self.device.tile_bytes}
+            involved = {*overflowing, *(name for cost in overflowing.values() for name in cost.held_bytes)}
+            if all(trial.plans[name] == safe.plans[name] for name in involved):
+                return
+            trial = self.attempt({**trial.proportions, **{name: safe.proportions[name] for name in involved}})
 
     def _move_alone(self) -> None:
-        steps = sum(len(memory.steps) for memory in self.start.program.memory)
-        limit = len(self.trials) + _LONE_MOVE_STEPS // steps
-        while len(self.trials) < limit and (scopes := next(self._untried_moves(), None)):
-            trial = self.attempt(scopes)
-            if not trial.fits and trial.cycles < self.best.cycles:
-                # The move pays, if the ops that it crowds can give way.
-                crowded = [x for x, cost in trial.costs.items() if cost.peak_bytes > self.device.tile_bytes]
-                self.attempt({**scopes, **{name: self._favoured(trial, name) for name in crowded}})
+        limit = self._steps + _LONE_STEPS
+        while self._steps < limit:
+            leaders = self._leaders()
+            for trial, name, choice in ((trial, *move) for trial in leaders for move in self._lone_moves(trial)):
+                moved = self.attempt(self._moved(trial, {name: choice}))
+                if not moved.fits and moved.cycles < self.best.cycles:
+                    # The move pays, if the ops that it crowds can give way.
+                    self.attempt(self._moved(moved, self._forecast(moved).favoured(held=name)))
+                if self._steps >= limit or self.best is not leaders[0]:
+                    break
+            else:
+                if self._leaders() == leaders:
+                    return
 
-    def _untried_moves(self) -> Iterator[dict[str, float]]:
-        """The neighbours of the best trials, the most promising first."""
-        for trial in sorted(self.trials.values(), key=lambda trial: trial.rank)[:_BEAM]:
-            moves = []
-            for name in trial.costs:
-                now_cycles, now_excess = self._predict(trial, name, trial.plans[name])
-                for plans, proportion in self._choices[name].items():
-                    cycles, excess = self._predict(trial, name, plans)
-                    if not trial.fits or cycles < (1 + _WORTH_TRYING) * now_cycles:
-                        moves.append((excess - now_excess, cycles - now_cycles, name, proportion))
-            for _, _, name, proportion in sorted(moves):
-                if self._key(scopes := {**trial.proportions, name: proportion}) not in self.trials:
-                    yield scopes
+    def _leaders(self) -> list[Trial]:
+        return sorted(self.trials.values(), key=lambda trial: trial.rank)[:_LEADERS]
+
+    def _lone_moves(self, trial: Trial) -> list[tuple[str, int]]:
+        """The most promising first."""
+        forecast = self._forecast(trial)
+        moves = [
+            (overflow, cycles, name, choice)
+            for name, cost in trial.costs.items()
+            for choice, (overflow, cycles) in enumerate(zip(forecast.overflow(name), forecast.cycles[name], strict=True))
+            if choice != forecast.current[name] and (not trial.fits or cycles < _WORTH_TRYING * cost.cycles)
+        ]
+        return [(name, choice) for _, _, name, choice in sorted(moves)]
 
     def shortest(self, trial: Trial) -> dict[str, float]:
         """The trial's settings as a default and as few exceptions as a single proportion leaves."""
