@@ -13,9 +13,6 @@ from ipucompiler.formats import VECTOR_BYTES
 from ipucompiler.planner.problem import Problem
 from ipucompiler.target import Device, MatrixUnit
 
-_WIDEST_SLIDING_KERNEL = 8
-"""The sliding window serves real filters. A weight gradient's kernel is a whole image, and goes elsewhere."""
-
 
 def product(arrays: Iterable[np.ndarray]) -> np.ndarray:
     return np.asarray(math.prod(arrays))
@@ -172,7 +169,7 @@ def _small_groups(problem: Problem, unit: MatrixUnit, workers: int) -> Iterator[
         passes = work["group"] / 4 * work["in"] * work["out"] * work.taps / work.kernel_width
         return products.across_groups_cycles(work.live_positions, work.kernel_width, passes, problem.partials, workers)
 
-    if stride <= 2 and problem.windows[-1].dilation == 1 and problem.windows[-1].taps <= _WIDEST_SLIDING_KERNEL:
+    if stride <= 2 and problem.windows[-1].dilation == 1:
         grains = {"group": group_grain, "in": channels, "out": channels}
         yield Method("sliding window", channels * unit.out_channels, sliding, grains)
     yield Method("across groups", 2, across_groups, {"group": 4})

@@ -1,6 +1,5 @@
 """`ipusim run`"""
 
-import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -31,6 +30,10 @@ def run(
         Path | None, _file("With --train: resume from this file if it exists, and save to it.")
     ] = None,
     tile_exact: Annotated[bool, Option("--tile-exact", help="Compute tile by tile, checking the plans.")] = False,
+    check: Annotated[
+        bool, Option("--check", help="Compare with a float run, and name where the error starts.")
+    ] = False,
+    watch: Annotated[Path | None, _file("Write a page that steps through a tile-exact run, on up to 64 tiles.")] = None,
     json: Annotated[str | None, _file("Write the profile as JSON; with -, to standard output.")] = None,
     html: Annotated[Path | None, _file("Write the interactive report, one page that works offline.")] = None,
     trace: Annotated[Path | None, _file("Write the timeline as a Chrome trace, for Perfetto.")] = None,
@@ -44,29 +47,20 @@ def run(
     """
     from rich.console import Console
 
-    from ipusim import DoesNotFitWarning
-    from ipusim.arrays import read_arrays, write_arrays
+    from ipusim.cli.computing import ValueFiles
     from ipusim.reports.terminal import report
 
     dumps = GraphDumps(pairs(dump_graph, "--dump-graph"))
-    for path in filter(None, (outputs, checkpoint, html, trace, None if json == "-" else json, *dumps.paths.values())):
+    reports = html, trace, None if json == "-" else json, *dumps.paths.values()
+    for path in filter(None, (outputs, checkpoint, watch, *reports)):
         files.check_writable(path)
-    if inputs and not (outputs or checkpoint):
-        raise Error("--inputs needs --outputs FILE, to say where the results go.")
-    arrays = read_arrays(inputs) if inputs else {}
+    values = ValueFiles(inputs, outputs, checkpoint, watch, tile_exact, check)
 
     with working("Compiling"):
         executable = flags.compile(model, on_pass=dumps.observe)
     # Values come first: where shapes depend on them, it is the run that settles the profile.
-    if outputs or checkpoint:
-        with working("Computing values"), warnings.catch_warnings(action="ignore", category=DoesNotFitWarning):
-            if checkpoint and checkpoint.exists():
-                executable.training.load(checkpoint)
-            results = executable.run(arrays, tile_exact=tile_exact)
-            if checkpoint:
-                executable.training.save(checkpoint)
-        if outputs:
-            write_arrays(outputs, results)
+    with working("Computing values"):
+        findings = values.compute(executable)
 
     profile = executable.profile()
     if html:
@@ -81,6 +75,8 @@ def run(
         if json:
             profile.save(json)
         Console().print(report(profile.data))
+    if findings:
+        Console(stderr=json == "-").print(findings)
     if not profile.fits:
         raise typer.Exit(DOES_NOT_FIT)
 

@@ -5,13 +5,10 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from ipucompiler.errors import printable
 from ipusim import files
 from ipusim.cli.flags import working
 
 if TYPE_CHECKING:
-    from rich.table import Table
-
     from ipusim.accuracy.comparison import Validation
 
 
@@ -27,9 +24,9 @@ def validate(
     from json import dumps
 
     from rich.console import Console
-    from rich.text import Text
 
     from ipusim.accuracy import comparison
+    from ipusim.reports import tables
 
     if json and json != "-":
         files.check_writable(json)
@@ -43,35 +40,25 @@ def validate(
         files.write_text(json, text + "\n")
     console = Console()
     if not summary:
-        console.print(_rows(result), "")
-    console.print(_summaries(result))
+        console.print(tables.table(["experiment", "metric", ">predicted", ">measured", ">error"], _rows(result)), "")
+    console.print(tables.table(["set", "kind", "metric", ">rows", ">median", ">90th pct"], _summaries(result)))
     for line in result.skipped:
-        console.print(Text(f"Skipped {printable(line)}.", "yellow"))
+        console.print(tables.text(f"Skipped {line}.", "yellow"))
 
 
-def _table(labels: list[str], figures: list[str], rows: list[list[str]]) -> "Table":
-    from rich.table import Column, Table
-    from rich.text import Text
-
-    table = Table(*labels, *(Column(name, justify="right", no_wrap=True) for name in figures), box=None, pad_edge=False)
-    for row in rows:
-        table.add_row(*(Text(printable(cell)) for cell in row))
-    return table
-
-
-def _rows(result: "Validation") -> "Table":
+def _rows(result: "Validation") -> list[list[str]]:
     rows = []
     for one in result.comparisons:
         figures = [f"{value:,.0f}" if value >= 1000 else f"{value:.4g}" for value in (one.predicted, one.measured)]
         error = f"{one.error:+.1%}" if one.metric != "fits" else "wrong" if one.error else "right"
         rows.append([f"{one.device} {one.experiment}", one.metric, *figures, error])
-    return _table(["experiment", "metric"], ["predicted", "measured", "error"], rows)
+    return rows
 
 
-def _summaries(result: "Validation") -> "Table":
+def _summaries(result: "Validation") -> list[list[str]]:
     rows = []
     for one in result.summaries:
         errors = [f"{error:.1%}" for error in (one.median_error, one.p90_error)]
         verdicts = None if one.wrong_verdicts is None else [f"{one.wrong_verdicts} wrong", ""]
         rows.append([one.set, one.kind, one.metric, str(one.rows), *(verdicts or errors)])
-    return _table(["set", "kind", "metric"], ["rows", "median", "90th pct"], rows)
+    return rows

@@ -4,6 +4,9 @@ from typing import Any
 
 from ipucompiler.errors import printable
 
+MEMORY_ERROR = 0.2
+"""How far the memory model is typically off; see docs/accuracy.md."""
+
 
 def size(count: float) -> str:
     for unit, scale in ("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10):
@@ -61,6 +64,10 @@ def advice(profile: dict[str, Any]) -> str:
 def notes(profile: dict[str, Any]) -> list[str]:
     """What qualifies the figures."""
     ops, found = profile["ops"], [printable(note) for note in profile["notes"]]
+    if abs(profile["memory"]["max_tile_bytes"] / profile["device"]["tile_bytes"] - 1) < MEMORY_ERROR:
+        found.append(
+            f"The worst tile is within {MEMORY_ERROR:.0%} of its capacity, so the verdict is within the model's error."
+        )
     if relaxed := [op for op in ops if op["plan"] and op["plan"]["budget_relaxed"]]:
         found.append(
             f"No plan met the memory bound for {len(relaxed)} op(s), such as {printable(relaxed[0]['name'])},"
