@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from ipucompiler.memory import IpuMemory
-from ipucompiler.program import Use
+from ipucompiler.program import Program, Use
 from ipucompiler.tiles.layout import PerTile
 
 
@@ -25,3 +25,8 @@ def live_bytes(memory: IpuMemory) -> Iterator[tuple[PerTile, dict[Use, PerTile]]
             change(total, size, out=total)
             change(by_use[buffer.use], size, out=by_use[buffer.use])
         yield total, by_use
+
+
+def step_count(program: Program) -> int:
+    """A measure of the work that it took to compile."""
+    return sum(len(memory.steps) for memory in program.memory)

@@ -14,6 +14,7 @@ from ipucompiler.options import DEFAULT_PROPORTION
 from ipucompiler.planner.search import choose
 from ipusim.executable import Executable
 from ipusim.studies.forecast import Forecast, Plans
+from ipusim.studies.liveness import step_count
 from ipusim.studies.op_costs import OpCost, cannot_fit, op_costs
 from ipusim.studies.plans import planned_ops, turning_points
 from ipusim.studies.settings import Setup
@@ -111,7 +112,7 @@ class ProportionSearch:
     def _record(self, scopes: Mapping[str, float], executable: Executable) -> Trial:
         profile, key = executable.profile(), self._key(scopes)
         plans, costs = dict(zip(self.ops, key, strict=True)), op_costs(executable.program)
-        self._steps += sum(len(memory.steps) for memory in executable.program.memory)
+        self._steps += step_count(executable.program)
         excess = max(0, profile.max_tile_bytes - self.device.tile_bytes)
         self._measured |= {(name, plans[name]): cost for name, cost in costs.items() if name in plans}
         self.trials[key] = Trial(

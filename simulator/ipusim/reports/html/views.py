@@ -1,0 +1,148 @@
+"""The data behind the report's views, for one compilation. Series are columns, which compress well."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import astuple
+from typing import Any
+
+import numpy as np
+
+from ipucompiler.memory import IpuMemory
+from ipucompiler.planner.plan import Choice
+from ipucompiler.planner.problem import Problem
+from ipucompiler.planner.search import frontier
+from ipucompiler.program import Use
+from ipucompiler.target import Device
+from ipusim.engine.simulation import Span, Timing
+from ipusim.profile import Profile
+from ipusim.profiler import row_name
+from ipusim.reports import words
+from ipusim.reports.explanation import in_prose
+from ipusim.studies.liveness import live_bytes
+from ipusim.studies.plans import least_proportion, matrices
+
+_MOST_SPANS = 40_000
+_MOST_LIVENESS_POINTS = 1_500
+
+
+class Views:
+    """Names and frontiers are the same at every stop of the slider, so they are stored once and given by number."""
+
+    def __init__(self) -> None:
+        self.names: dict[str, int] = {}
+        self.frontiers: list[list[Any]] = []
+        self._frontier_numbers: dict[Problem, int] = {}
+
+    def of(self, profile: Profile) -> dict[str, Any]:
+        program, timing, data = profile.program, profile.timing, profile.data
+        assert program and timing
+        worst = data["memory"]["worst_tile"]
+        choices = defaultdict(list)
+        for op in program.graph.all_ops():
+            if op.plan:
+                choices[row_name(op), op.ipu].append(op.plan)
+        return {
+            "facts": _facts(data),
+            "advice": words.advice(data),
+            "notes": words.notes(data),
+            "cycles": data["cycles"],
+            "worst": worst,
+            "ipus": [self._memory(memory) for memory in program.memory],
+            "activities": timing.by_activity,
+            "system": data.get("system"),
+            "timeline": self._timeline(timing),
+            "ops": [self._op(row, choices[row["name"], row["ipu"]], program.device) for row in data["ops"]],
+        }
+
+    def _name(self, name: str) -> int:
+        return self.names.setdefault(name, len(self.names))
+
+    def _memory(self, memory: IpuMemory) -> dict[str, Any]:
+        tile = int(memory.peak_bytes.argmax())
+        names = np.array([self._name(row_name(step.op)) for step in memory.steps], int)
+        series = np.array(
+            [[total.max(), *(by_use[use][tile] for use in Use)] for total, by_use in live_bytes(memory)], int
+        ).reshape(-1, 1 + len(Use))
+        # A long program shows the fullest step of each stretch, so that no peak is lost.
+        stride = -(-len(series) // _MOST_LIVENESS_POINTS) or 1
+        shown = [at + int(series[at : at + stride, 0].argmax()) for at in range(0, len(series), stride)]
+        return {
+            "tile": tile,
+            "peak": memory.peak_bytes.tolist(),
+            "peakOp": (names[memory.peak_step] if len(names) else memory.peak_step).tolist(),
+            "byKind": {use: sizes.tolist() for use, sizes in memory.bytes_by_use().items()},
+            "live": {
+                "step": shown,
+                "op": names[shown].tolist(),
+                "fullest": series[shown, 0].tolist(),
+                "byKind": dict(zip(Use, series[shown, 1:].T.tolist(), strict=True)),
+            },
+        }
+
+    def _timeline(self, timing: Timing) -> dict[str, Any]:
+        lanes = defaultdict(list)
+        for span in timing.spans:
+            if span.cycles and span.activity != "idle":
+                lanes[span.ipu].append(span)
+        merged = -(-len(timing.spans) // _MOST_SPANS) or 1
+        columns: dict[str, Any] = defaultdict(lambda: {"lane": [], "start": [], "cycles": [], "op": []})
+        for lane, spans in lanes.items():
+            for activity, start, cycles, first in _merge(spans, 1 if merged == 1 else 4 * merged):
+                name = "further trips of a loop" if activity == "repeat" else row_name(first.step.op)
+                for column, value in zip(columns[activity].values(), (lane, start, cycles, self._name(name)), strict=True):
+                    column.append(value)
+        return {"byActivity": columns, "merged": merged > 1}
+
+    def _op(self, row: dict[str, Any], choices: Sequence[Choice], device: Device) -> dict[str, Any]:
+        shown = {key: row[key] for key in ("type", "ipu", "phase", "cycles", "temp_bytes", "cycles_by_kind")}
+        shown |= {"name": self._name(row["name"]), "plan": words.plan(row)}
+        if row["plan"] and (choice := next((x for x in choices if x.to_dict() == row["plan"]), None)):
+            plan = choice.plan
+            shown["choice"] = {
+                "frontier": self._frontier(plan.problem, device),
+                "tempBytes": plan.temp_bytes,
+                "cycles": plan.cycles,
+                "boundBytes": choice.budget_bytes,
+                "proportion": choice.proportion,
+                "prose": in_prose(plan, device),
+                "matrices": {name: list(map(astuple, cuts)) for name, cuts in matrices(plan).items()},
+            }
+        return shown
+
+    def _frontier(self, problem: Problem, device: Device) -> int:
+        if problem not in self._frontier_numbers:
+            self._frontier_numbers[problem] = len(self.frontiers)
+            self.frontiers.append(
+                [
+                    [plan.temp_bytes, plan.cycles, least_proportion(plan.temp_bytes, device), plan.in_words()]
+                    for plan in frontier(problem, device)
+                ]
+            )
+        return self._frontier_numbers[problem]
+
+
+def _facts(data: dict[str, Any]) -> list[tuple[str, str, str]]:
+    """A label, a headline figure and a line beneath it."""
+    used, capacity = data["memory"]["max_tile_bytes"], data["device"]["tile_bytes"]
+    count = data["micro_batches"] * data["replicas"]
+    return [
+        ("Worst tile", words.size(used), f"{used / capacity:.0%} of {words.size(capacity)}"),
+        ("Time", words.duration(data["seconds"]), f"{data['cycles']['total']:,} cycles"),
+        ("Micro-batches/s", words.rate(data["micro_batches_per_second"]), f"{count:,} in one run"),
+        ("TFLOP/s", f"{data['flops_per_second'] / 1e12:,.3g}", f"{data['share_of_peak']:.0%} of peak"),
+    ]
+
+
+def _merge(spans: Sequence[Span], most: int) -> Iterator[tuple[str, int, int, Span]]:
+    """Up to `most` spans that touch become one for each activity, laid end to end. Totals and gaps are kept."""
+    at = 0
+    while at < len(spans):
+        first, start, totals = spans[at], spans[at].start, Counter[str]()
+        for span in spans[at : at + most]:
+            if span.start != start + totals.total():
+                break
+            totals[span.activity] += span.cycles
+            at += 1
+        for activity, cycles in totals.items():
+            yield activity, start, cycles, first
+            start += cycles
