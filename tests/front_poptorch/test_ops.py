@@ -54,10 +54,10 @@ def test_serialized_matmul():
         return [*products, poptorch.serializedMatMul(a[0, 0], b, MatMulSerializationMode.ReducingDim, 3)]
 
     executor = assert_same_as_on_cpu(forward, (torch.randn(2, 4, 6), torch.randn(6, 8)))
-    budgets = [op["plan"]["budget_bytes"] for op in executor.getProfile().to_dict()["ops"] if op["plan"]]
-    assert len(budgets) == 2 + 2 + 2 + 1 + 3
-    assert budgets.count(min(budgets)) == 2
-    with pytest.raises(poptorch.Error, match="factor 2 for input_channels"):
+    assert [op["type"] for op in ir_ops(executor)].count("MatMul") == 2 + 2 + 2 + 1 + 3
+    tight, *others = (plan["budget_bytes"] for plan in plans(executor).values())
+    assert tight < min(others)
+    with pytest.raises(poptorch.Error, match="factor 2 for a dimension of 3"):
         compiled(forward, torch.randn(2, 3, 6), torch.randn(6, 8))
 
 
