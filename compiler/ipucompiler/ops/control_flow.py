@@ -18,6 +18,7 @@ from ipucompiler.formats import held_as
 from ipucompiler.graph import Graph, Kind, Op, Tensor
 from ipucompiler.lowering import Lowering
 from ipucompiler.ops import nested_steps
+from ipucompiler.ops.control_flow_gradients import if_gradients, loop_gradients
 from ipucompiler.ops.registry import OpDefinition, Results, RunBody, register
 from ipucompiler.program import Branch, Placed, Repeat, WholeCompute
 
@@ -113,12 +114,10 @@ def _lower_loop(lowering: Lowering, op: Op) -> list[Placed]:
     lowering.steps.append(Repeat(op=op, count=ASSUMED_TRIPS if trips is None else trips, body=trip, writes=stacks))
     op.estimated = op.attrs["conditional"]
     last = [Placed(x.dtype, x.layout, x.buffers, x.minor) for x in state]
-    return _conclude(
-        lowering, [*started, *stored, *(lent.get(x) or lowering.place(x) for x in captured)], last + stacks
-    )
+    return conclude(lowering, [*started, *stored, *(lent.get(x) or lowering.place(x) for x in captured)], last + stacks)
 
 
-def _conclude(lowering: Lowering, operands: list[Placed], results: list[Placed]) -> list[Placed]:
+def conclude(lowering: Lowering, operands: list[Placed], results: list[Placed]) -> list[Placed]:
     """The step at which a tile-exact run calls the op's kernel, which runs the bodies as often as the values say."""
     op, cycles = lowering.op, np.zeros(lowering.num_tiles)
     lowering.steps.append(WholeCompute(op=op, reads=operands, writes=results, codelet=op.type, tile_cycles=cycles))
@@ -155,8 +154,9 @@ def _lower_if(lowering: Lowering, op: Op) -> list[Placed]:
     nested_steps.tell_every_tile(lowering, condition)
     lowering.steps.append(Branch(op=op, sides=[work for work, _ in dearest_first]))
     op.estimated = True
-    return _conclude(lowering, [condition, *(lent.get(x) or lowering.place(x) for x in captured)], results)
+    return conclude(lowering, [condition, *(lent.get(x) or lowering.place(x) for x in captured)], results)
 
 
-register("Loop", OpDefinition(_infer_loop, _loop, _lower_loop))
-register("If", OpDefinition(_infer_if, _if, _lower_if))
+LOOP = OpDefinition(_infer_loop, _loop, _lower_loop, gradients=loop_gradients)
+register("Loop", LOOP)
+register("If", OpDefinition(_infer_if, _if, _lower_if, gradients=if_gradients))

@@ -1,7 +1,8 @@
 """Runs the Program's own steps on separate tile memories, and checks them against what was charged."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 
 import numpy as np
 
@@ -12,6 +13,9 @@ from ipucompiler.ops.registry import apply
 from ipucompiler.program import Buffer, Compute, Exchange, Placed, Program, Step, Use, View, WholeCompute
 from ipusim.values.tile_store import BrokenPlan, Scattered, exchange
 from ipusim.values.whole import ReadSource
+
+OBSERVER: ContextVar[Callable[["TileMachine", Step | None], None] | None] = ContextVar("observer", default=None)
+"""Is shown each machine at its start, and after each step, before anything is freed."""
 
 
 class TileMachine:
@@ -30,6 +34,7 @@ class TileMachine:
         }
         self._seeds: dict[Tensor, np.ndarray] = {}
         self._assigned: dict[Tensor, np.ndarray] = {}
+        self._contents: dict[Buffer, Scattered] = {}
         self._held: dict[Buffer, np.ndarray] = {}
         self._held_bytes = np.zeros((len(program.memory), program.device.tiles_per_ipu), np.int64)
         self._users: dict[Buffer, set[Placed]] = defaultdict(set)
@@ -39,16 +44,27 @@ class TileMachine:
             for buffer, (_, last) in memory.lifetimes.items():
                 self._ipu_of[buffer] = ipu
                 self._freed_after[memory.steps[last]].append(buffer)
+        self._observe = OBSERVER.get() or (lambda machine, step: None)
+        self._observe(self, None)
 
     def read(self, tensor: Tensor) -> np.ndarray:
         if tensor in self._assigned:
             return self._assigned[tensor]
         return self._whole(self.program.lowered.placed[tensor])
 
+    def holdings(self) -> list[tuple[int, Buffer, Scattered]]:
+        """What is in memory now, and on which IPU. Weights and inputs count even if no step has read them yet."""
+        for placed, tensor in self._sources.items():
+            for buffer in (x for x in placed.buffers if x in self._ipu_of and x not in self._contents):
+                if buffer.use is Use.WEIGHTS or tensor.kind is Kind.STREAM:
+                    self._contents[buffer] = Scattered.cut(placed, self.read_source(tensor))
+        return [(self._ipu_of[buffer], buffer, scattered) for buffer, scattered in self._contents.items()]
+
     def execute(self, op: Op, given: list[np.ndarray] | None = None) -> None:
         """`given` has the results of a collective, which one replica cannot work out alone."""
         for step in self.program.lowered.steps[op]:
             self.run_step(step, given)
+            self._observe(self, step)
             if op.type == "Assign" and self.program.lowered.placed[op.output] in step.writes:
                 self._assigned[op.output] = self.read(op.output)
             for buffer in self._freed_after.get(step, ()):
@@ -107,7 +123,7 @@ class TileMachine:
         layout, owner = result.layout, step.kernel(*owners)
         if any((owner[layout.region(box)] != tile).any() for box, tile in enumerate(layout.tile)):
             raise BrokenPlan(f"a view in {step.op and step.op.origin} would move data between tiles")
-        self._put(Scattered.cut(result, step.kernel(*wholes)))
+        self._put(Scattered.cut(result, step.kernel(*wholes)), is_view=True)
 
     def _compute_whole(self, step: WholeCompute, given: list[np.ndarray] | None) -> None:
         assert step.op
@@ -137,7 +153,7 @@ class TileMachine:
         return self._seeds[tensor] if tensor in self._seeds else self.read_source(tensor)
 
     def _whole(self, placed: Placed) -> np.ndarray:
-        return self._immediate(placed.immediate) if placed.immediate else self._get(placed).assemble()[0]
+        return self._immediate(placed.immediate) if placed.immediate else self._get(placed).assemble(False)[0]
 
     def _get(self, placed: Placed) -> Scattered:
         if placed in self._sources:
@@ -146,10 +162,13 @@ class TileMachine:
             raise BrokenPlan(f"{[buffer.name for buffer in placed.buffers]} is read after it was freed or overwritten")
         return self.store[placed]
 
-    def _put(self, scattered: Scattered) -> None:
+    def _put(self, scattered: Scattered, is_view: bool = False) -> None:
         self.store[scattered.placed] = scattered
         for buffer in scattered.placed.buffers:
             self._users[buffer].add(scattered.placed)
+            fills_it = not is_view and np.array_equal(scattered.placed.layout.elements, buffer.elements)
+            if fills_it or buffer not in self._contents:
+                self._contents[buffer] = scattered
             if buffer not in self._held:
                 ipu, self._held[buffer] = self._ipu_of[buffer], scattered.held_bytes()
                 self._held_bytes[ipu] += self._held[buffer]
@@ -161,5 +180,6 @@ class TileMachine:
     def _free(self, buffer: Buffer) -> None:
         if buffer in self._held:
             self._held_bytes[self._ipu_of[buffer]] -= self._held.pop(buffer)
+        self._contents.pop(buffer, None)
         for placed in self._users.pop(buffer, ()):
             self.store.pop(placed, None)

@@ -27,13 +27,13 @@ class Scattered:
     def cut(cls, placed: Placed, whole: np.ndarray) -> "Scattered":
         return cls(placed, [np.array(whole[placed.layout.region(box)]) for box in range(len(placed.layout))])
 
-    def assemble(self) -> tuple[np.ndarray, np.ndarray]:
-        """The whole tensor, and the tile that holds each element."""
+    def assemble(self, is_home: bool = True) -> tuple[np.ndarray, np.ndarray]:
+        """The whole tensor, and the tile that holds each element. Copies made for a step may overlap; a home may not."""
         layout = self.placed.layout
         whole, owner = np.zeros(layout.shape, held_as(self.placed.dtype)), np.full(layout.shape, -1, np.int32)
         for box in np.flatnonzero(layout.volumes).tolist():
             whole[layout.region(box)], owner[layout.region(box)] = self.pieces[box], layout.tile[box]
-        if (owner < 0).any() or sum(piece.size for piece in self.pieces) != whole.size:
+        if (owner < 0).any() or (is_home and sum(piece.size for piece in self.pieces) != whole.size):
             raise BrokenPlan("some element of a tensor does not have exactly one home")
         return whole, owner
 

@@ -1,0 +1,1 @@
+"""Steps through a tile-exact run, from Python or on a page."""
