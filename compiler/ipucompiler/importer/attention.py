@@ -80,7 +80,12 @@ def attention(b: Builder, node: Node) -> list[Tensor]:
         after_past(b, past, split_heads(b, x, node.attr("kv_num_heads")))
         for past, x in zip((past_keys, past_values), node.inputs[1:3], strict=True)
     )
-    raw = scaled_scores(b, queries, keys, node.attr("scale"))
+    scale = node.attr("scale", queries.shape[3] ** -0.5)
+    if queries.dtype.itemsize < 4 and scale > 0:
+        # ONNX puts the root of the scale on each side, and narrow floats show where the rounding happens.
+        raw = scaled_scores(b, b.scale(queries, scale**0.5), b.scale(keys, scale**0.5), 1)
+    else:
+        raw = scaled_scores(b, queries, keys, node.attr("scale"))
     capped = soft_capped(b, raw, node.attr("softcap"))
 
     first_query = b.sub(per_sample(b, lengths), raw.shape[2]) if lengths else past_keys.shape[2] if past_keys else 0

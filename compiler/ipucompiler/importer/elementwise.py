@@ -6,7 +6,7 @@ import numpy as np
 
 from ipucompiler import folding
 from ipucompiler.builder import Builder, Operand
-from ipucompiler.formats import BOOL, FLOAT
+from ipucompiler.formats import BOOL, FLOAT, is_float
 from ipucompiler.graph import SEED, Tensor
 from ipucompiler.importer.model_files import dtype_of
 from ipucompiler.importer.nodes import Node, converter
@@ -68,6 +68,9 @@ def bit_shift(b: Builder, node: Node) -> Tensor:
 @converter("Clip")
 def clip(b: Builder, node: Node) -> Tensor:
     x, low, high = node.inputs[0], node.input(1) or node.attr("min"), node.input(2) or node.attr("max")
+    if is_float(x.dtype) and x.dtype.itemsize > 1 and (low is None) != (high is None):
+        # Unlike Min and Max, Clip passes the whole gradient at its bound.
+        low, high = -np.inf if low is None else low, np.inf if high is None else high
     if low is None or high is None:
         return x if low is high else b.op("Min", x, high) if low is None else b.op("Max", x, low)
     return b.op("Clip", x, low, high)
@@ -103,7 +106,7 @@ def parametric_relu(b: Builder, node: Node) -> Tensor:
 def exponential_linear(b: Builder, node: Node) -> Tensor:
     x, is_scaled = node.inputs[0], node.type == "Selu"
     alpha = node.attr("alpha", 1.67326319217681884765625 if is_scaled else 1.0)
-    exponent = b.scale(b.op("Min", x, 0), 1 / alpha if node.type == "Celu" else 1)
+    exponent = b.scale(b.op("Clip", x, -np.inf, 0), 1 / alpha if node.type == "Celu" else 1)
     result = _where_positive(b, x, b.scale(b.op("Expm1", exponent), alpha))
     return b.scale(result, node.attr("gamma", 1.05070102214813232421875 if is_scaled else 1.0))
 

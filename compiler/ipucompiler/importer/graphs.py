@@ -177,6 +177,7 @@ class Importer:
             return self._call(function, node, node.proto.attribute)
         if node.type not in TAKE_LISTS and any(isinstance(x, TensorList) for x in node.inputs):
             raise ValueError("it is given a sequence or an optional where it takes a tensor")
+        schemas.check_input_count(node)
         if own:
             results = own(b, node)
             return [results] if isinstance(results, Tensor) else results

@@ -7,7 +7,7 @@ from functools import reduce
 import numpy as np
 
 from ipucompiler.builder import Builder, resized
-from ipucompiler.formats import FLOAT, INDEX
+from ipucompiler.formats import FLOAT, INDEX, is_float, widened
 from ipucompiler.graph import Tensor
 from ipucompiler.importer.model_files import dtype_of
 from ipucompiler.importer.nodes import Node, checked_axis, converter
@@ -22,7 +22,7 @@ def _position(b: Builder, indices: Tensor, size: int) -> Tensor:
     return b.op("Position", indices, size=size, where=str(b.origin))
 
 
-def _flat_positions(b: Builder, coordinates: Sequence[Tensor], sizes: Sequence[int]) -> Tensor:
+def flat_positions(b: Builder, coordinates: Sequence[Tensor], sizes: Sequence[int]) -> Tensor:
     """Where the coordinates, which broadcast together, lie in a row-major block of these sizes."""
     return reduce(b.add, (b.scale(at, math.prod(sizes[axis + 1 :])) for axis, at in enumerate(coordinates)))
 
@@ -38,13 +38,23 @@ def take_along(b: Builder, x: Tensor, indices: Tensor, axis: int) -> Tensor:
         _position(b, indices, size) if at == axis else positions_along(b, indices, at)
         for at, size in enumerate(x.shape)
     ]
-    return b.reshape(take(b, b.flatten(x), 0, b.flatten(_flat_positions(b, coordinates, x.shape))), indices.shape)
+    return b.reshape(take(b, b.flatten(x), 0, b.flatten(flat_positions(b, coordinates, x.shape))), indices.shape)
 
 
 @converter("GatherElements")
 def gather_elements(b: Builder, node: Node) -> Tensor:
     x, indices = node.inputs
     return take_along(b, x, indices, node.axis(0))
+
+
+def _put(b: Builder, x: Tensor, indices: Tensor, updates: Tensor, axis: int, reduction: str) -> Tensor:
+    if reduction != "mean":
+        return b.op("PutAlong", x, indices, updates, axis=axis, reduction=reduction)
+    wide = widened(x.dtype) if is_float(x.dtype) else INDEX
+    total = _put(b, b.cast(x, wide), indices, b.cast(updates, wide), axis, "add")
+    count = _put(b, b.full(x.shape, 1, wide), indices, b.full(updates.shape, 1, wide), axis, "add")
+    # An integer mean rounds down, where Div rounds towards zero.
+    return b.cast(b.div(total if is_float(wide) else b.sub(total, b.op("Mod", total, count)), count), x.dtype)
 
 
 @converter("ScatterElements", "Scatter")
@@ -56,7 +66,7 @@ def scatter_elements(b: Builder, node: Node) -> Tensor:
         for other, size in enumerate(indices.shape):
             if other != axis and size < x.shape[other]:
                 return b.concat([within(b.slice(x, other, 0, size)), b.slice(x, other, size, None)], other)
-        return b.op("PutAlong", x, indices, updates, axis=axis, reduction=node.attr("reduction", "none"))
+        return _put(b, x, indices, updates, axis, node.attr("reduction", "none"))
 
     return within(x)
 
@@ -68,7 +78,7 @@ def _rows_named(b: Builder, x: Tensor, indices: Tensor, batch_axes: int = 0) -> 
         raise ValueError(f"indices of shape {list(indices.shape)} do not fit data of shape {list(x.shape)}")
     coordinates = [positions_along(b, indices, axis) for axis in range(batch_axes)]
     coordinates += [_position(b, b.slice(indices, -1, at, at + 1), n) for at, n in enumerate(x.shape[batch_axes:depth])]
-    rows = _flat_positions(b, coordinates, x.shape[:depth]) if coordinates else b.constant(0, INDEX)
+    rows = flat_positions(b, coordinates, x.shape[:depth]) if coordinates else b.constant(0, INDEX)
     return b.flatten(x, depth), b.flatten(b.expand(rows, (*indices.shape[:-1], 1)))
 
 
@@ -87,7 +97,7 @@ def scatter_tuples(b: Builder, node: Node) -> Tensor:
     if reduction == "add" and x.dtype.kind != "b":
         result = b.add(table, b.op("ScatterAdd", rows, updates, rows=table.shape[0]))
     else:
-        result = b.op("PutAlong", table, b.reshape(rows, (rows.size, 1)), updates, axis=0, reduction=reduction)
+        result = _put(b, table, b.reshape(rows, (rows.size, 1)), updates, 0, reduction)
     return b.reshape(result, x.shape)
 
 

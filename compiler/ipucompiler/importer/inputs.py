@@ -31,6 +31,11 @@ def input_shapes(inputs: Sequence[onnx.ValueInfoProto], options: Options, defaul
     return [options.shapes[name] if name in options.shapes else _bind(name, declared[name], bound) for name in declared]
 
 
+def has_fixed_shape(value: onnx.ValueInfoProto) -> bool:
+    dims = _declared(value)
+    return dims is not None and all(isinstance(dim, int) for dim in dims)
+
+
 def _declared(value: onnx.ValueInfoProto) -> Declared:
     if not value.type.HasField("tensor_type"):
         raise Error(f"input {value.name!r} is not a tensor, and only tensors can be streamed to the device.")

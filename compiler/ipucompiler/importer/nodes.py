@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, MutableMapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 import onnx
@@ -112,11 +112,12 @@ def _decoded(value: Any) -> Any:
 Converter = Callable[[Builder, Node], Tensor | Sequence[Tensor | None]]
 """Raises ValueError if the node breaks the op's rules."""
 
+_C = TypeVar("_C", bound=Converter)
 _CONVERTERS: dict[tuple[str, str], Converter] = {}
 
 
-def converter(*op_types: str, domain: str = "") -> Callable[[Converter], Converter]:
-    def register(function: Converter) -> Converter:
+def converter(*op_types: str, domain: str = "") -> Callable[[_C], _C]:
+    def register(function: _C) -> _C:
         _CONVERTERS.update({(domain, op_type): function for op_type in op_types})
         return function
 

@@ -52,7 +52,7 @@ def matrix_product(b: Builder, node: Node) -> Tensor:
 @converter("Gemm")
 def gemm(b: Builder, node: Node) -> Tensor:
     x, w = (
-        b.move_axis(node.inputs[at], 0, 1) if node.attr(flag) else node.inputs[at]
+        b.move_axis(node.inputs[at], -1, -2) if node.attr(flag) else node.inputs[at]
         for at, flag in enumerate(("transA", "transB"))
     )
     addend, alpha, beta = node.input(2), node.attr("alpha", 1), node.attr("beta", 1)

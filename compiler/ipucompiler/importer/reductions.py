@@ -141,8 +141,7 @@ def batch_norm(b: Builder, node: Node) -> list[Tensor]:
     statistics = [b.cast(b.reshape(statistic, mean.shape), mean.dtype) for statistic in statistics]
     momentum = node.attr("momentum", 0.9)
     running = [
-        b.add(b.mul(old, momentum), b.mul(new, 1 - momentum))
-        for old, new in zip((mean, variance), statistics, strict=True)
+        b.op("Blend", old, new, momentum, 1 - momentum) for old, new in zip((mean, variance), statistics, strict=True)
     ]
     return [scale_and_shift(b, result, per_channel(b, scale, x), per_channel(b, shift, x)), *running, *statistics]
 
@@ -150,9 +149,11 @@ def batch_norm(b: Builder, node: Node) -> list[Tensor]:
 @converter("LRN")
 def local_response_norm(b: Builder, node: Node) -> Tensor:
     """A sum over neighbouring channels is a pooling, with the channel axis moved into the field."""
-    x, size = node.inputs[0], node.attrs["size"]
+    x, size = b.cast(node.inputs[0], widened(node.inputs[0].dtype)), node.attrs["size"]
+    if size < 1:
+        raise ValueError(f"its size is {size}")
     squares = b.move_axis(b.reshape(b.mul(x, x), (*x.shape[:2], math.prod(x.shape[2:]))), 1, 2)
     window = Window(x.shape[1], x.shape[1], size, pad_before=(size - 1) // 2)
     sums = b.reshape(b.move_axis(b.op("SumPool", squares, windows=(window,)), 2, 1), x.shape)
     base = b.add(b.mul(sums, node.attr("alpha", 1e-4) / size), node.attr("bias", 1.0))
-    return b.mul(x, b.op("Exp", b.mul(b.op("Log", base), -node.attr("beta", 0.75))))
+    return b.cast(b.mul(x, b.op("Exp", b.mul(b.op("Log", base), -node.attr("beta", 0.75)))), node.inputs[0].dtype)

@@ -1,6 +1,7 @@
 """Resize and Upsample. One axis at a time, each output is a weighted sum of a few inputs known at compile time."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import reduce
 
@@ -13,7 +14,7 @@ from ipucompiler.graph import Tensor
 from ipucompiler.importer.nodes import Node, checked_axis, converter
 from ipucompiler.importer.shapes import take_known
 
-_ROUNDINGS = {
+_ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "round_prefer_floor": lambda at: np.ceil(at - 0.5),
     "round_prefer_ceil": lambda at: np.floor(at + 0.5),
     "floor": np.floor,
@@ -75,7 +76,7 @@ def _coordinates(mode: str, axis: _Axis) -> np.ndarray:
     raise ValueError(f"there is no coordinate transformation {mode!r}")
 
 
-def cubic_weights(distance: np.ndarray, a: float) -> np.ndarray:
+def _cubic_weights(distance: np.ndarray, a: float) -> np.ndarray:
     """Keys' cubic convolution kernel."""
     near, far = ((a + 2) * distance - (a + 3)) * distance**2 + 1, a * (((distance - 5) * distance + 8) * distance - 4)
     return np.where(distance <= 1, near, far * (distance < 2))
@@ -95,7 +96,7 @@ def _interpolated(b: Builder, node: Node, x: Tensor, axis: _Axis, at: np.ndarray
     reach = math.ceil((2 if is_cubic else 1) / squeeze)
     taps = np.floor(at).astype(int) + np.arange(1 - reach, reach + 1)[:, None]
     distance = np.abs(taps - at) * squeeze
-    weights = cubic_weights(distance, node.attr("cubic_coeff_a", -0.75)) if is_cubic else np.maximum(1 - distance, 0)
+    weights = _cubic_weights(distance, node.attr("cubic_coeff_a", -0.75)) if is_cubic else np.maximum(1 - distance, 0)
     if node.attr("exclude_outside"):
         weights *= (taps >= 0) & (taps < axis.inputs)
     totals = weights.sum(axis=0)

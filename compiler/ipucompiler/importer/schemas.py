@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from ipucompiler.importer.model_files import dtype_of
 from ipucompiler.importer.nodes import Node, TensorList
 from ipucompiler.ops.opaque import opaque
 
+_BROKEN_RULE = (onnx.shape_inference.InferenceError, onnx.checker.ValidationError)
 _LONGEST_SETTING = 32
 """An input that sets a shape is no longer than this."""
 
@@ -25,6 +26,21 @@ def schema_of(domain: str, op_type: str, opset: int) -> OpSchema | None:
         return onnx.defs.get_schema(op_type, min(opset, 2**31 - 1), domain)
     except onnx.defs.SchemaError:
         return None
+
+
+def check_input_count(node: Node) -> None:
+    """Opsets move settings between attributes and inputs, and converters take either, so only the widest range counts."""
+    fewest, most = _input_counts(node.domain, node.type, node.opset)
+    if not fewest <= len(node.inputs) <= most:
+        raise ValueError(f"it cannot take {len(node.inputs)} input(s)")
+
+
+@lru_cache(maxsize=1024)
+def _input_counts(domain: str, op_type: str, opset: int) -> tuple[int, float]:
+    versions = [
+        schema for at in (7, opset, onnx.defs.onnx_opset_version()) if (schema := schema_of(domain, op_type, at))
+    ]
+    return min((x.min_input for x in versions), default=0), max((x.max_input for x in versions), default=np.inf)
 
 
 def takes_tensors(schema: OpSchema) -> bool:
@@ -86,7 +102,10 @@ def function_body(node: Node, schema: Any) -> onnx.FunctionProto | None:
     else:
         types = [_type_of(tensor).SerializeToString() for tensor in node.slots]
         proto = completed(node, schema).SerializeToString()
-        body = schema.get_context_dependent_function_with_opset_version(version, proto, types)
+        try:
+            body = schema.get_context_dependent_function_with_opset_version(version, proto, types)
+        except (*_BROKEN_RULE, RuntimeError) as failure:
+            raise ValueError(str(failure)) from None
     return onnx.FunctionProto.FromString(body) if body else None
 
 
@@ -129,7 +148,7 @@ def _result_types(node: Node, kernel: ReferenceKernel) -> list[tuple[Shape, np.d
         try:
             types = {name: _type_of(x) for name, x in tensors.items()}
             inferred = onnx.shape_inference.infer_node_outputs(kernel.schema, kernel.proto, types, values)
-        except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError) as failure:
+        except _BROKEN_RULE as failure:
             raise ValueError(str(failure)) from None
         found = [inferred.get(name, onnx.TypeProto()).tensor_type for name in kernel.proto.output if name]
         if all(x.HasField("shape") and all(dim.HasField("dim_value") for dim in x.shape.dim) for x in found):

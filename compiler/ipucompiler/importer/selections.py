@@ -59,7 +59,7 @@ class _Unique:
     def __call__(self, rows: np.ndarray) -> list[np.ndarray]:
         keys = rows if rows.dtype.kind in "biuf" else rows.astype(FLOAT)
         along = 0 if rows.shape[1] > 1 else None
-        _, first, inverse, counts = np.unique(keys, True, True, True, along)  # type: ignore[call-overload]
+        _, first, inverse, counts = np.unique(keys, True, True, True, along)
         order = np.arange(len(first)) if self.is_sorted else np.argsort(first)
         padded = [_padded(values[order], len(rows)) for values in (first, counts)]
         return [*padded, np.argsort(order)[inverse.ravel()], np.array(len(first))]

@@ -1,4 +1,4 @@
-"""Converters for sequences and optionals. Their structure is known at compile time, so they build no ops of their own."""
+"""Converters for sequences and optionals. Their structure is known at compile time, so they cost nothing."""
 
 from itertools import accumulate, pairwise
 

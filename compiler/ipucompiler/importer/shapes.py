@@ -142,8 +142,14 @@ def pad(b: Builder, node: Node) -> Tensor:
     axes = node.setting("axes", 3) or range(x.rank)
     for axis, before, after in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
         axis = checked_axis(axis, x.rank)
-        x = b.slice(x, axis, max(-before, 0), x.shape[axis] + min(after, 0))
-        before, after = max(before, 0), max(after, 0)
+        size = x.shape[axis] + before + after
+        if size < 0:
+            raise ValueError(
+                f"the pads {before} and {after} take more than the {x.shape[axis]} elements of axis {axis}"
+            )
+        x = b.slice(x, axis, max(-before, 0), max(x.shape[axis] + min(after, 0), 0))
+        before = min(max(before, 0), size)
+        after = size - before - x.shape[axis]
         if mode == "constant":
             x = b.pad(x, axis, before, after, b.reshape(fill, ()) if fill and fill.size else node.attr("value", 0))
         elif before or after:

@@ -13,6 +13,9 @@ from ipucompiler.importer.structure import all_nodes, node_name
 
 OLDEST_OPSET = 6
 
+_HOST_WORK = ("ImageDecoder", "Gradient")
+"""One decodes a file of unknown size, and the other differentiates the graph around it, as `train=` does."""
+
 NATIVE, FUNCTION, REFERENCE = "native", "function", "reference"
 
 
@@ -21,7 +24,7 @@ def route(domain: str, op_type: str, opset: int) -> str | None:
     if (domain, op_type) in converters():
         return NATIVE
     schema = schema_of(domain, op_type, opset)
-    if schema is None or not takes_tensors(schema):
+    if schema is None or not takes_tensors(schema) or op_type in _HOST_WORK:
         return None
     if schema.all_function_opset_versions:  # type: ignore[attr-defined]
         return FUNCTION
@@ -36,7 +39,9 @@ def check_supported(model: onnx.ModelProto) -> None:
     opsets = opsets_of(model)
     if len(model.graph.node) > limits.OPS:
         raise Error(f"the model has {len(model.graph.node):,} nodes, past the limit of {limits.OPS:,} ops.")
-    if opsets.get("", OLDEST_OPSET) < OLDEST_OPSET:
+    if opsets.get("", OLDEST_OPSET) < OLDEST_OPSET and any(
+        _has_changed(x, opsets[""]) for x in all_nodes(model.graph.node)
+    ):
         raise Error(f"the model uses opset {opsets['']}. Convert it to {OLDEST_OPSET + 1} or later.")
     usable = {(domain_of(function.domain), function.name): True for function in model.functions}
     strings = {value.name for value in model.graph.input if value.type.tensor_type.elem_type == onnx.TensorProto.STRING}
@@ -53,6 +58,11 @@ def check_supported(model: onnx.ModelProto) -> None:
     if refused:
         listed = ", ".join(f"{op_type} ({where})" for op_type, where in refused.items())
         raise Error(f"the model has ops that ipusim does not know, or that a tile cannot run: {listed}.")
+
+
+def _has_changed(node: onnx.NodeProto, opset: int) -> bool:
+    then, since = (schema_of(domain_of(node.domain), node.op_type, version) for version in (opset, OLDEST_OPSET))
+    return (then and then.since_version) != (since and since.since_version)
 
 
 def _uses_strings(node: onnx.NodeProto, strings: Container[str]) -> bool:

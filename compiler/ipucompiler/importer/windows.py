@@ -51,11 +51,11 @@ def sliding_windows(node: Node, field: Sequence[int], kernel: Sequence[int]) -> 
 
 @converter("Conv")
 def convolution(b: Builder, node: Node) -> Tensor:
-    x, w, *bias = node.inputs
+    (x, w), bias = node.inputs[:2], node.input(2)
     result = b.op(
         "Conv", x, w, windows=sliding_windows(node, x.shape[2:], w.shape[2:])[0], groups=node.attr("group", 1)
     )
-    return b.add(result, per_channel(b, bias[0], result)) if bias else result
+    return b.add(result, per_channel(b, bias, result)) if bias else result
 
 
 def _undone_windows(node: Node, field: Sequence[int], kernel: Sequence[int]) -> list[Window]:
@@ -82,14 +82,13 @@ def transposed_convolution(b: Builder, node: Node) -> Tensor:
     return b.add(result, per_channel(b, bias[0], result)) if bias else result
 
 
-def _tap_positions(windows: Sequence[Window]) -> tuple[np.ndarray, np.ndarray]:
-    """For [*taps, *outputs]: the flat position in the field that is read, and whether it lies inside."""
+def tap_coordinates(windows: Sequence[Window]) -> list[np.ndarray]:
+    """For each axis of the field, the position that is read, shaped to broadcast to [*taps, *outputs]."""
     grid = np.indices([window.taps for window in windows] + [window.outputs for window in windows], sparse=True)
-    flat, inside = np.zeros((), INDEX), np.ones((), bool)
-    for window, tap, output in zip(windows, grid, grid[len(windows) :], strict=False):
-        at = output * window.stride + tap * window.dilation - window.pad_before
-        flat, inside = flat * window.inputs + at, inside & (at >= 0) & (at < window.inputs)
-    return flat, inside
+    return [
+        output * window.stride + tap * window.dilation - window.pad_before
+        for window, tap, output in zip(windows, grid, grid[len(windows) :], strict=False)
+    ]
 
 
 @converter("Col2Im")
@@ -100,8 +99,9 @@ def fold_columns(b: Builder, node: Node) -> Tensor:
     count, channels = math.prod(w.taps * w.outputs for w in windows), x.shape[1] // math.prod(kernel)
 
     def places() -> np.ndarray:
-        flat, inside = _tap_positions(windows)
-        return np.where(inside, flat, area).ravel()
+        coordinates = tap_coordinates(windows)
+        inside = reduce(np.logical_and, ((at >= 0) & (at < size) for at, size in zip(coordinates, field, strict=True)))
+        return np.where(inside, np.ravel_multi_index(coordinates, field, "clip"), area).ravel()
 
     columns = b.move_axis(b.reshape(x, (x.shape[0] * channels, count)), 0, 1)
     sums = b.op("ScatterAdd", b.lazy_constant((count,), INDEX, places), columns, rows=area + 1)
@@ -156,6 +156,12 @@ def average_pool(b: Builder, node: Node) -> Tensor:
         first = np.arange(window.outputs) * window.stride - window.pad_before
         taps_before = [np.clip(ceil_div(edge - first, window.dilation), 0, window.taps) for edge in (lo, hi)]
         count = taps_before[1] - taps_before[0]
+        if node.attr("count_include_pad") and window.dilation > 1 and count[-1] < window.taps:
+            # Without dilation, the frameworks that export this op agree with onnxruntime, and so does ipusim.
+            raise ValueError(
+                "ONNX's reference and onnxruntime disagree on what a dilated window counts where ceil_mode takes it"
+                " past the padding. Give the pads in full, without ceil_mode"
+            )
         counts.append(count[:1] if (count == count[0]).all() else count)
     total = b.op("SumPool", x, windows=windows, to=widened(x.dtype))
     return b.cast(b.mul(total, b.constant(1 / np.maximum(reduce(np.multiply.outer, counts), 1), total.dtype)), x.dtype)
