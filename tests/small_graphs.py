@@ -33,15 +33,17 @@ def tight_device(model, tiles, share):
     return ipusim.Device.load(roomy, tile_bytes=int(share * needed))
 
 
-def exhaustive_cycles(model, device):
-    """The fewest cycles that fit, over every combination of every op's plans; None if nothing fits."""
+def combinations(model, device):
+    """Proportions for every combination of every op's plans."""
     problems = {op.name: op.plan.plan.problem for op in ipusim.compile(model, device).graph.ops if op.plan}
     choices = [
         {min(1.0, (plan.temp_bytes + 0.5) / device.tile_bytes) for plan in frontier(problem, device)}
         for problem in problems.values()
     ]
-    profiles = (
-        ipusim.compile(model, device, memory_proportion=dict(zip(problems, proportions, strict=True))).profile()
-        for proportions in itertools.product(*choices)
-    )
+    return [dict(zip(problems, proportions, strict=True)) for proportions in itertools.product(*choices)]
+
+
+def exhaustive_cycles(model, device):
+    """The fewest cycles that fit; None if nothing fits."""
+    profiles = (ipusim.compile(model, device, memory_proportion=x).profile() for x in combinations(model, device))
     return min((profile.cycles for profile in profiles if profile.fits), default=None)

@@ -17,6 +17,7 @@ def tune(
     model: ModelName,
     flags: CompileFlags,
     both: Both = None,
+    move_cuts: Annotated[bool, Option("--move-cuts", help="Also search for the cuts between IPUs.")] = False,
     save: Annotated[Path | None, Option(help="Write the settings, for `run --settings`.", metavar="FILE")] = None,
 ) -> None:
     """Find the fastest settings that fit, with a memory proportion for each op.
@@ -32,7 +33,7 @@ def tune(
     if save:
         files.check_writable(save)
     with working("Tuning"):
-        tuned = tune_grid(model, varied(flags, both), flags.stored())
+        tuned = tune_grid(model, varied(flags, both), flags.stored(), move_cuts)
     if save:
         tuned.save(save)
     Console().print(tuning.report(tuned))

@@ -39,8 +39,8 @@ def explain(executable: Executable, op_name: str | None = None) -> RenderableTyp
     at_peak = [op for op in ops if row_name(op) == profile.data["memory"]["worst_tile"]["peak_op"]]
     focus = max(at_peak or ops, key=lambda op: op.plan.plan.cycles)
     reason = "The op at the memory peak" if at_peak else "The dearest op"
-    parts += [*_overview(ops, executable.device), "", f"{reason} follows; --op NAME shows any other.", ""]
-    return Group(*parts, *_op(focus, executable.device))
+    parts += [*_overview(ops, executable.program.device), "", f"{reason} follows; --op NAME shows any other.", ""]
+    return Group(*parts, *_op(focus, executable.program.device))
 
 
 def _named_op(executable: Executable, name: str) -> Iterator[RenderableType]:
@@ -53,7 +53,7 @@ def _named_op(executable: Executable, name: str) -> Iterator[RenderableType]:
         cycles = sum(row["cycles"] for row in executable.profile().data["ops"] if row["name"] in map(row_name, ops))
         yield text(f"{name} ({ops[0].origin.type}) takes {cycles:,} cycles. It has no plan, so no proportion moves it.")
     for op in distinct.values():
-        yield from _op(op, executable.device)
+        yield from _op(op, executable.program.device)
         yield ""
 
 

@@ -21,6 +21,8 @@ def report(tuned: Tuned) -> RenderableType:
     default, exceptions = _proportions(tuned)
     rows = [row(f"best single proportion, {tuned.single_proportion:g}", tuned.single), row("tuned", tuned.profile)]
     chosen = [f"{label}={value}" for label, value in tuned.chosen.items()]
+    if cuts := tuned.options.get("cuts"):
+        chosen.append(f"cuts at {' and '.join(cuts)}")
     proportions = f"a proportion of {default:g}" + f", with {len(exceptions)} op(s) set apart" * bool(exceptions)
     return Group(
         table(["", ">cycles", ">samples/s", ">worst tile", "fits"], rows),
@@ -52,6 +54,9 @@ def popart_lines(tuned: Tuned) -> Iterator[str]:
     for node in tuned.executable.model.proto.graph.node:
         if node.output and (proportion := exceptions.get(node.name or node.output[0])):
             yield f"builder.setAvailableMemoryProportion({node.output[0]!r}, {proportion})"
+    for ipu, node in enumerate(tuned.options.get("cuts") or (), start=1):
+        stage = f", builder.pipelineStage({ipu})" * tuned.executable.options.pipeline
+        yield f"# from {node!r} on, build inside: with builder.virtualGraph({ipu}){stage}"
     if tuned.executable.options.recompute:
         yield "opts.autoRecomputation = popart.RecomputationType.Standard"
 
@@ -59,8 +64,10 @@ def popart_lines(tuned: Tuned) -> Iterator[str]:
 def poptorch_lines(tuned: Tuned) -> Iterator[str]:
     """They use `opts`, an Options. PopTorch marks a tensor, so each op's line goes in `forward`, where `y` is made."""
     default, exceptions = _proportions(tuned)
-    ipus = tuned.executable.device.num_ipus // tuned.executable.options.replicas
+    ipus = len(tuned.executable.program.trees)
     yield f"opts.setAvailableMemoryProportion({ {f'IPU{ipu}': default for ipu in range(ipus)} })"
+    for ipu, node in enumerate(tuned.options.get("cuts") or (), start=1):
+        yield f"poptorch.BeginBlock(layer, ipu_id={ipu})  # the layer that begins with {node!r}"
     by_proportion = defaultdict(list)
     for name, proportion in exceptions.items():
         by_proportion[proportion].append(repr(name))

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ipusim.executable import Executable
+from ipusim.profile import Profile
 
 Row = dict[str, Any]
 
@@ -23,6 +24,11 @@ def batch_size(executable: Executable) -> int:
 
 def samples_per_second(executable: Executable) -> float:
     return executable.profile().micro_batches_per_second * batch_size(executable)
+
+
+def excess_bytes(profile: Profile) -> int:
+    """What the worst tile lacks. At least 1 for a model that does not fit, as when streaming memory is what it lacks."""
+    return max(profile.max_tile_bytes - profile.data["device"]["tile_bytes"], int(not profile.fits))
 
 
 def results(executable: Executable) -> Row:

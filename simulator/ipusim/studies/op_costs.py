@@ -7,8 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ipucompiler.memory import IpuMemory
-from ipucompiler.program import Phase, Program, Use, walk
-from ipusim.engine.simulation import phases
+from ipucompiler.program import Phase, Program, Use, phases, walk
 from ipusim.studies.liveness import live_bytes
 
 

@@ -2,19 +2,23 @@
 
 Every trial is a real compilation, and measures every op at once. The search has three stages:
 single proportions; then all ops moving together, each to the plan that its measurements favour;
-then one op at a time, which catches what neighbours do to each other.
+then one op at a time, which catches what neighbours do to each other. After the first stage a model keeps its
+split over the IPUs, which `cuts` can then move.
 """
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 from ipucompiler.importer.model_files import Model, ModelSource
 from ipucompiler.options import DEFAULT_PROPORTION
 from ipucompiler.planner.search import choose
+from ipucompiler.sharding.annotations import is_manual
 from ipusim.executable import Executable
 from ipusim.studies.forecast import Forecast, Plans
 from ipusim.studies.liveness import step_count
+from ipusim.studies.measures import excess_bytes
 from ipusim.studies.op_costs import OpCost, cannot_fit, op_costs
 from ipusim.studies.plans import planned_ops, turning_points
 from ipusim.studies.settings import Setup
@@ -32,16 +36,21 @@ _WORTH_TRYING = 0.1
 
 
 
+Cuts = tuple[str, ...] | None
+
+
 @dataclass(frozen=True, eq=False)
 class Trial:
-    scopes: Mapping[str, float]
-    """The `memory_proportion` that was compiled."""
+    cuts: Cuts
+    """None on one IPU, or where the model's annotations place its ops."""
     proportions: Mapping[str, float]
     plans: Mapping[str, Plans]
     costs: Mapping[str, OpCost]
     cycles: int
     max_tile_bytes: int
     excess_bytes: int
+    critical_ipu: int
+    """The one that overflows, or else the slowest."""
 
     @property
     def fits(self) -> bool:
@@ -55,15 +64,15 @@ class Trial:
 class ProportionSearch:
     def __init__(self, model: ModelSource | Model, setup: Setup) -> None:
         self.start = setup.compile(model)
-        self.setup, self.device = Setup(self.start.device, options=setup.options), self.start.device
+        self.setup, self.device = Setup(self.start.device, options=setup.options), self.start.program.device
         self.ops = planned_ops(self.start.graph)
         self.hopeless = cannot_fit(self.start.program)
-        self._steps = 0
-        self.trials: dict[tuple[Plans, ...], Trial] = {}
+        self.steps = 0
+        self.trials: dict[tuple[Cuts, tuple[Plans, ...]], Trial] = {}
         self._measured: dict[tuple[str, Plans], OpCost] = {}
         self._plans: dict[tuple[object, float], Plans] = {}
         self._problems = {name: tuple(op.plan.plan.problem for op in ops) for name, ops in self.ops.items()}
-        self._record(self.start.options.memory_proportion, self.start)
+        self._record(self.start)
 
     @property
     def best(self) -> Trial:
@@ -81,9 +90,9 @@ class ProportionSearch:
         """The best of one proportion for all ops. Of equals, the nearest to the default."""
         tried: dict[float, Trial] = {}
         for proportion in [DEFAULT_PROPORTION] if self.hopeless else SINGLE_PROPORTIONS:
-            if proportion < 0.05 and self._steps > _LOW_PROPORTION_STEPS:
+            if proportion < 0.05 and self.steps > _LOW_PROPORTION_STEPS:
                 break
-            trial = tried[proportion] = self.attempt({"default": proportion})
+            trial = tried[proportion] = self.attempt({"default": proportion}, self.start.options.cuts)
             fastest = min((other.cycles for other in tried.values() if other.fits), default=None)
             if fastest and trial.cycles > 1.1 * fastest:
                 break
@@ -100,25 +109,33 @@ class ProportionSearch:
         options = self.start.options.model_copy(update={"memory_proportion": scopes})
         return {name: options.proportion_for(ops[0]) for name, ops in self.ops.items()}
 
-    def _key(self, scopes: Mapping[str, float]) -> tuple[Plans, ...]:
+    def _plans_under(self, scopes: Mapping[str, float]) -> tuple[Plans, ...]:
         return tuple(self.plans_at(*entry) for entry in self.resolve(scopes).items())
 
-    def attempt(self, scopes: Mapping[str, float]) -> Trial:
+    def attempt(self, scopes: Mapping[str, float], cuts: Cuts) -> Trial:
         """Settings that lead to the same plans are compiled only once."""
-        return self.trials.get(self._key(scopes)) or self._record(
-            scopes, self.setup.with_options(memory_proportion=scopes).compile(self.start.model)
+        return self.trials.get((cuts, self._plans_under(scopes))) or self._record(
+            self.setup.with_options(memory_proportion=scopes, cuts=cuts).compile(self.start.model)
         )
 
-    def _record(self, scopes: Mapping[str, float], executable: Executable) -> Trial:
-        profile, key = executable.profile(), self._key(scopes)
-        plans, costs = dict(zip(self.ops, key, strict=True)), op_costs(executable.program)
-        self._steps += step_count(executable.program)
-        excess = max(0, profile.max_tile_bytes - self.device.tile_bytes)
-        self._measured |= {(name, plans[name]): cost for name, cost in costs.items() if name in plans}
-        self.trials[key] = Trial(
-            scopes, self.resolve(scopes), plans, costs, profile.cycles, profile.max_tile_bytes, excess
+    def _record(self, executable: Executable) -> Trial:
+        program, profile, scopes = executable.program, executable.profile(), executable.options.memory_proportion
+        plans, costs = dict(zip(self.ops, self._plans_under(scopes), strict=True)), op_costs(program)
+        self._measured |= {(name, plans[name]): cost for name, cost in costs.items()}
+        self.steps += step_count(program)
+        system, annotated = profile.data["system"], is_manual(program.graph, program.options)
+        critical = system["slowest_stage"] if profile.fits else profile.data["memory"]["worst_tile"]
+        trial = self.trials[program.options.cuts, tuple(plans.values())] = Trial(
+            cuts=program.options.cuts if annotated or not system["cuts"] else tuple(system["cuts"]),
+            proportions=self.resolve(scopes),
+            plans=plans,
+            costs=costs,
+            cycles=profile.cycles,
+            max_tile_bytes=profile.max_tile_bytes,
+            excess_bytes=excess_bytes(profile),
+            critical_ipu=critical["ipu"],
         )
-        return self.trials[key]
+        return trial
 
     @cached_property
     def _choices(self) -> dict[str, dict[Plans, float]]:
@@ -135,14 +152,18 @@ class ProportionSearch:
         runs = self.start.options.micro_batches
         return Forecast(trial.costs, trial.plans, choices, self._measured, self.device.tile_bytes, runs)
 
-    def _moved(self, trial: Trial, choices: Mapping[str, int]) -> dict[str, float]:
-        return {**trial.proportions, **{name: list(self._choices[name].values())[at] for name, at in choices.items()}}
+    def _move(self, trial: Trial, choices: Mapping[str, int]) -> Trial:
+        moves = {name: list(self._choices[name].values())[at] for name, at in choices.items()}
+        return self.attempt({**trial.proportions, **moves}, trial.cuts)
+
+    def move_all(self, trial: Trial, held: str | None = None) -> Trial:
+        return self._move(trial, self._forecast(trial).favoured(held))
 
     def _move_together(self) -> None:
-        trial, limit = self.best, self._steps + _JOINT_STEPS
+        trial, limit = self.best, self.steps + _JOINT_STEPS
         for _ in range(_JOINT_ROUNDS):
-            if self._steps < limit:
-                trial = self.attempt(self._moved(trial, self._forecast(trial).favoured()))
+            if self.steps < limit:
+                trial = self.move_all(trial)
                 self._retreat(trial, limit)
 
     def _retreat(self, trial: Trial, limit: int) -> None:
@@ -152,23 +173,23 @@ class ProportionSearch:
         when its operands are laid out differently.
         """
         safe = self.best
-        while not trial.fits and self._steps < limit:
+        while not trial.fits and self.steps < limit:
             overflowing = {x: cost for x, cost in trial.costs.items() if cost.peak_bytes > self.device.tile_bytes}
             involved = {*overflowing, *(name for cost in overflowing.values() for name in cost.held_bytes)}
             if all(trial.plans[name] == safe.plans[name] for name in involved):
                 return
-            trial = self.attempt({**trial.proportions, **{name: safe.proportions[name] for name in involved}})
+            trial = self.attempt({**trial.proportions, **{name: safe.proportions[name] for name in involved}}, trial.cuts)
 
     def _move_alone(self) -> None:
-        limit = self._steps + _LONE_STEPS
-        while self._steps < limit:
+        limit = self.steps + _LONE_STEPS
+        while self.steps < limit:
             leaders = self._leaders()
             for trial, name, choice in ((trial, *move) for trial in leaders for move in self._lone_moves(trial)):
-                moved = self.attempt(self._moved(trial, {name: choice}))
+                moved = self._move(trial, {name: choice})
                 if not moved.fits and moved.cycles < self.best.cycles:
                     # The move pays, if the ops that it crowds can give way.
-                    self.attempt(self._moved(moved, self._forecast(moved).favoured(held=name)))
-                if self._steps >= limit or self.best is not leaders[0]:
+                    self.move_all(moved, held=name)
+                if self.steps >= limit or self.best is not leaders[0]:
                     break
             else:
                 if self._leaders() == leaders:
@@ -188,8 +209,8 @@ class ProportionSearch:
         ]
         return [(name, choice) for _, _, name, choice in sorted(moves)]
 
-    def shortest(self, trial: Trial) -> dict[str, float]:
-        """The trial's settings as a default and as few exceptions as a single proportion leaves."""
+    def options_of(self, trial: Trial) -> dict[str, Any]:
+        """What compiles the trial again, with the default proportion that leaves the fewest exceptions."""
 
         def with_exceptions(default: float) -> dict[str, float]:
             scopes = {"default": default}
@@ -202,4 +223,5 @@ class ProportionSearch:
             return scopes
 
         defaults = sorted(SINGLE_PROPORTIONS, key=lambda proportion: abs(proportion - DEFAULT_PROPORTION))
-        return min(map(with_exceptions, defaults), key=len)
+        scopes = min(map(with_exceptions, defaults), key=len)
+        return {"memory_proportion": scopes} | ({"cuts": trial.cuts} if trial.cuts else {})

@@ -31,7 +31,7 @@ class Remedy:
 
 def remedies(executable: Executable) -> list[Remedy]:
     """Every change that was tried: first those that fit, the fastest at the top; then those that do not."""
-    start = Remedy("", "", Setup.of(executable), results(executable))
+    start = Remedy("", "", Setup.of(executable.program), results(executable))
     trials = _Trials(executable)
     found = [*trials.proportions(start), *trials.formats(start), *trials.sizes(start)]
     if not any(remedy.fits for remedy in found):
@@ -66,7 +66,7 @@ class _Trials:
         single = self._option(before, "another proportion", flags, memory_proportion={"default": proportion})
         yield single
         if not single.fits and not search.hopeless:
-            tuned = before.setup.with_options(memory_proportion=search.shortest(search.run()))
+            tuned = before.setup.with_options(**search.options_of(search.run()))
             yield self._check(before, "a proportion for each op", "", tuned)
 
     def formats(self, before: Remedy) -> Iterator[Remedy]:

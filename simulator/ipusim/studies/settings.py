@@ -41,10 +41,11 @@ class Setup:
     """Keywords of `ipusim.compile`."""
 
     @classmethod
-    def of(cls, compiled: "Executable | Program") -> Self:
+    def of(cls, program: "Program") -> Self:
         """What would compile it again, without calling the user's `on_pass`."""
-        given = sorted(compiled.options.model_fields_set - {"on_pass"})
-        return cls(compiled.device, options={name: getattr(compiled.options, name) for name in given})
+        options, tiles = program.options, program.device.tiles_per_ipu + program.options.io_tiles
+        given = {name: getattr(options, name) for name in sorted(options.model_fields_set - {"on_pass"})}
+        return cls(program.device.model_copy(update={"tiles_per_ipu": tiles}), options=given)
 
     def load_device(self) -> Device:
         return Device.load(self.device or "mk2", **self.figures)

@@ -10,8 +10,9 @@ from ipucompiler.importer.model_files import Model, ModelSource
 from ipusim import models
 from ipusim.executable import Executable
 from ipusim.profile import Profile
+from ipusim.studies import cuts
 from ipusim.studies.grid import expand, varied_setup
-from ipusim.studies.measures import samples_per_second
+from ipusim.studies.measures import excess_bytes, samples_per_second
 from ipusim.studies.proportions import ProportionSearch
 from ipusim.studies.settings import Setup
 
@@ -45,8 +46,7 @@ class Tuned:
 
     @property
     def rank(self) -> tuple[int, float]:
-        excess_bytes = max(0, self.profile.max_tile_bytes - self.executable.device.tile_bytes)
-        return excess_bytes, -samples_per_second(self.executable)
+        return excess_bytes(self.profile), -samples_per_second(self.executable)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a file for `ipusim run --settings`."""
@@ -57,20 +57,20 @@ class Tuned:
 
 
 def tune(
-    model: ModelSource | Model, device: Any = None, *, figures: Mapping[str, Any] | None = None, **options: Any
+    model: ModelSource | Model, device: Any = None, *, figures: Mapping[str, Any] | None = None, move_cuts: bool = False, **options: Any
 ) -> Tuned:
     """The settings with the most samples a second that fit. As in `sweep`, any setting may be a list to choose from."""
-    return tune_grid(model, varied_setup(device, figures, options), Setup())
+    return tune_grid(model, varied_setup(device, figures, options), Setup(), move_cuts)
 
 
-def tune_grid(model: ModelSource | Model, varied: Setup, base: Setup) -> Tuned:
+def tune_grid(model: ModelSource | Model, varied: Setup, base: Setup, move_cuts: bool) -> Tuned:
     points = expand(varied, base)
     if len(points) > MAX_ALTERNATIVES:
         raise Error(f"there are {len(points):,} alternatives, past the limit of {MAX_ALTERNATIVES:,} for tuning.")
     opened = models.resolve(model)
     source = model if opened.generated else opened
     if len(points) == 1:
-        return tune_proportions(source, points[0].setup)
+        return tune_proportions(source, points[0].setup, move_cuts)
 
     # An alternative's speed without a memory bound says whether it can still beat the best so far.
     ceilings, problems = [], []
@@ -86,7 +86,7 @@ def tune_grid(model: ModelSource | Model, varied: Setup, base: Setup) -> Tuned:
     for ceiling, point in sorted(ceilings, key=lambda entry: -entry[0]):
         if best and best.profile.fits and ceiling * _MOST_GAIN < samples_per_second(best.executable):
             break
-        tuned = tune_proportions(source, point.setup)
+        tuned = tune_proportions(source, point.setup, move_cuts)
         tuned.chosen = {label: x for label, x in point.settings.items() if any(x != y.settings[label] for y in points)}
         compilations += tuned.compilations
         best = tuned if best is None or tuned.rank < best.rank else best
@@ -95,9 +95,10 @@ def tune_grid(model: ModelSource | Model, varied: Setup, base: Setup) -> Tuned:
     return best
 
 
-def tune_proportions(model: ModelSource | Model, setup: Setup) -> Tuned:
+def tune_proportions(model: ModelSource | Model, setup: Setup, move_cuts: bool) -> Tuned:
     search = ProportionSearch(model, setup)
-    tuned = setup.with_options(memory_proportion=search.shortest(search.run()))
+    best = search.run()
+    tuned = setup.with_options(**search.options_of(cuts.move_cuts(search) if move_cuts else best))
     proportion, _ = search.best_single
     single = setup.with_options(memory_proportion=proportion).compile(search.start.model)
     return Tuned(tuned, tuned.compile(search.start.model), proportion, single.profile(), {}, len(search.trials) + 2)

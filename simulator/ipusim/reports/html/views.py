@@ -1,7 +1,7 @@
 """The data behind the report's views, for one compilation. Series are columns, which compress well."""
 
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import astuple
 from typing import Any
 
@@ -13,15 +13,14 @@ from ipucompiler.planner.problem import Problem
 from ipucompiler.planner.search import frontier
 from ipucompiler.program import Use
 from ipucompiler.target import Device
-from ipusim.engine.simulation import Span, Timing
 from ipusim.profile import Profile
 from ipusim.profiler import row_name
 from ipusim.reports import words
 from ipusim.reports.explanation import in_prose
+from ipusim.reports.html.timeline import timeline
 from ipusim.studies.liveness import live_bytes
 from ipusim.studies.plans import least_proportion, matrices
 
-_MOST_SPANS = 40_000
 _MOST_LIVENESS_POINTS = 1_500
 
 
@@ -48,9 +47,8 @@ class Views:
             "cycles": data["cycles"],
             "worst": worst,
             "ipus": [self._memory(memory) for memory in program.memory],
-            "activities": timing.by_activity,
-            "system": data.get("system"),
-            "timeline": self._timeline(timing),
+            "system": data["system"] | {"ipus": data["system"]["ipus"][: len(program.trees)]},
+            "timeline": timeline(timing, program, self._name),
             "ops": [self._op(row, choices[row["name"], row["ipu"]], program.device) for row in data["ops"]],
         }
 
@@ -78,20 +76,6 @@ class Views:
                 "byKind": dict(zip(Use, series[shown, 1:].T.tolist(), strict=True)),
             },
         }
-
-    def _timeline(self, timing: Timing) -> dict[str, Any]:
-        lanes = defaultdict(list)
-        for span in timing.spans:
-            if span.cycles and span.activity != "idle":
-                lanes[span.ipu].append(span)
-        merged = -(-len(timing.spans) // _MOST_SPANS) or 1
-        columns: dict[str, Any] = defaultdict(lambda: {"lane": [], "start": [], "cycles": [], "op": []})
-        for lane, spans in lanes.items():
-            for activity, start, cycles, first in _merge(spans, 1 if merged == 1 else 4 * merged):
-                name = "further trips of a loop" if activity == "repeat" else row_name(first.step.op)
-                for column, value in zip(columns[activity].values(), (lane, start, cycles, self._name(name)), strict=True):
-                    column.append(value)
-        return {"byActivity": columns, "merged": merged > 1}
 
     def _op(self, row: dict[str, Any], choices: Sequence[Choice], device: Device) -> dict[str, Any]:
         shown = {key: row[key] for key in ("type", "ipu", "phase", "cycles", "temp_bytes", "cycles_by_kind")}
@@ -131,18 +115,3 @@ def _facts(data: dict[str, Any]) -> list[tuple[str, str, str]]:
         ("Micro-batches/s", words.rate(data["micro_batches_per_second"]), f"{count:,} in one run"),
         ("TFLOP/s", f"{data['flops_per_second'] / 1e12:,.3g}", f"{data['share_of_peak']:.0%} of peak"),
     ]
-
-
-def _merge(spans: Sequence[Span], most: int) -> Iterator[tuple[str, int, int, Span]]:
-    """Up to `most` spans that touch become one for each activity, laid end to end. Totals and gaps are kept."""
-    at = 0
-    while at < len(spans):
-        first, start, totals = spans[at], spans[at].start, Counter[str]()
-        for span in spans[at : at + most]:
-            if span.start != start + totals.total():
-                break
-            totals[span.activity] += span.cycles
-            at += 1
-        for activity, cycles in totals.items():
-            yield activity, start, cycles, first
-            start += cycles

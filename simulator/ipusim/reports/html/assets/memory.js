@@ -5,11 +5,11 @@ const KINDS = ["code_and_state", "weights", "activations", "temporaries"];
 const kindsOn = (ipu, tile) => Object.fromEntries(KINDS.map((kind) => [kind, ipu.byKind[kind][tile]]));
 
 function drawIpus() {
-  const { ipus, activities, cycles } = state.view;
+  const { ipus, system, cycles } = state.view;
   byId("system").hidden = ipus.length < 2;
   byId("ipus").replaceChildren(...ipus.map((ipu, at) => {
     const peak = ipu.peak[ipu.tile];
-    const { idle, ...busy } = activities[at];
+    const { idle, ...busy } = system.ipus[at].cycles;
     const onclick = () => {
       Object.assign(state, { ipu: at, tile: null });
       drawMemory();

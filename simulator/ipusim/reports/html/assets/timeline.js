@@ -11,7 +11,7 @@ function drawCycles() {
 
 function drawSystem() {
   const { system, ipus } = state.view;
-  if (!system || ipus.length < 2) return;
+  if (ipus.length < 2) return;
   const busiest = [...system.links].sort((a, b) => b.busy_share - a.busy_share)[0];
   byId("system-words").textContent = [
     system.cuts?.length && `Later IPUs begin at ${system.cuts.join(", ")}.`,
@@ -32,9 +32,8 @@ function drawSystem() {
 }
 
 function drawTimeline() {
-  const { byActivity, merged } = state.view.timeline;
-  const spans = Object.values(byActivity);
-  const lanes = Math.max(state.view.ipus.length, 1 + largest(spans.map(({ lane }) => largest(lane))));
+  const { byActivity, merged, lanes: names } = state.view.timeline;
+  const lanes = names.length;
   const laneHeight = Math.max(Math.min(64, 420 / lanes), 6);
   byId("timeline-hint").textContent = "Drag to zoom." + (merged ? " The run is long, so neighbouring steps are merged." : "");
   // One thick line for each activity, broken between its spans, draws far faster than a bar for each.
@@ -57,7 +56,7 @@ function drawTimeline() {
   plot("timeline", traces, {
     height, margin: { l: 10, r: 10, t: 8, b: 48 }, hoverdistance: -1,
     xaxis: axis(`cycles, at ${DATA.device.clock_hz / 1e9} GHz`, { range: [0, state.view.cycles.total || 1] }),
-    yaxis: axis("", { range: [lanes - 0.5, -0.5], tickvals: numbers, ticktext: numbers.map((at) => `IPU ${at} `), fixedrange: true, showgrid: false }),
+    yaxis: axis("", { range: [lanes - 0.5, -0.5], tickvals: numbers, ticktext: numbers.map((at) => `${plain(names[at])} `), fixedrange: true, showgrid: false }),
   });
 }
 
