@@ -139,6 +139,8 @@ class CompiledModel:
             raise popart_exception(f"Cannot make the folder for the profile '{path}': {error.strerror}.") from error
         with errors_as():
             self.profile.save(path)
+            if path.name != reporting.AUTO_REPORT_FILE:
+                self.profile.save_html(path.with_suffix(".html"))
 
     def _new_usage(self) -> reporting.Usage:
         leading = {spec.shape[0] for spec in self.executable.inputs.values() if spec.shape}

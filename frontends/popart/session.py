@@ -17,7 +17,7 @@ from popart.devices import DeviceInfo
 from popart.dot_files import dot_writer
 from popart.enums import DataType, IrSerializationFormat, TileSet
 from popart.exceptions import OutOfMemoryException as OutOfMemoryException
-from popart.exceptions import not_supported, popart_exception, popart_runtime_error, with_advice
+from popart.exceptions import errors_as, not_supported, popart_exception, popart_runtime_error, with_advice
 from popart.ir_json import serialize_ir
 from popart.node_checks import check_nodes
 from popart.optimizers import Optimizer
@@ -77,7 +77,9 @@ class InferenceSession:
         )
         self._compiled.without_effect += session_model.annotations_without_effect(graph)
         self._executable = self._compiled.executable
-        if not dataFlow.anchors() and not self._executable.graph.ops:
+        with errors_as():  # The compiler waits for a run if a shape depends on values, but anchors need shapes now.
+            ops = self._executable.graph.ops
+        if not dataFlow.anchors() and not ops:
             raise with_advice("All operations in the main graph were pruned, nothing to compute", "Add an anchor.")
 
         self._infos = self._tensor_infos()
@@ -172,6 +174,12 @@ class InferenceSession:
         for name in anchors:
             stepio.check_output(name, self._infos[name], self._returned_count(name))
         outputs = self._compiled.run({} if self._compiled.is_synthetic else self._read_inputs(stepio))
+        for name in anchors:
+            if list(outputs[name].shape[1:]) != self._infos[name].shape():
+                raise popart_runtime_error(
+                    f"The shape of anchor '{name}' depends on the values of the inputs, and a session's anchors have "
+                    "fixed shapes. Anchor another tensor, or run the model with ipusim.compile."
+                )
         for name in anchors:
             stepio.write(name, self._infos[name], outputs[name])
         self._run_names.append(debugName)

@@ -105,7 +105,7 @@ def _graphcore_types(node: onnx.NodeProto, inputs: list[Type]) -> list[Type]:
         return []
     try:
         return _GRAPHCORE_RULES.get(node.op_type, lambda attributes, *inputs: inputs[:1])(attributes_of(node), *inputs)
-    except (IndexError, KeyError, TypeError, ValueError):
+    except (LookupError, TypeError, ValueError, ArithmeticError):
         return []
 
 
@@ -146,6 +146,11 @@ def _slice(attributes: dict, x: Any) -> list[Type]:
     return [_resized(x, {axis: len(range(x.shape[axis])[start:end]) for axis, start, end in bounds})]
 
 
+def _depth_to_space(attributes: dict, x: Any) -> list[Type]:
+    block, (_, channels, height, width) = attributes["blocksize"], x.shape
+    return [_resized(x, {1: channels // block**2, 2: height * block, 3: width * block})]
+
+
 def _grouped_gather(attributes: dict, x: Any, indices: Any) -> list[Type]:
     axis = attributes["axis"] % len(x.shape)
     picked = indices.shape[attributes["group_size"] > 1 :]
@@ -175,6 +180,7 @@ _GRAPHCORE_RULES: dict[str, Callable[..., Any]] = {
     "LSTM": _lstm,
     "Subsample": lambda a, x: [_resized(x, {i: -(-x.shape[i] // step) for i, step in enumerate(a["strides"])})],
     "Slice": _slice,
+    "DepthToSpace": _depth_to_space,
     "Sort": lambda a, x: _with_indices(x),
     "ReduceMedian": _median,
     "Bucketize": lambda a, x, boundaries: [Type(TensorProto.INT32, x.shape)],

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from ipucompiler.importer.nodes import converters
+from ipucompiler.importer.support import route
 from popart.graph_draft import DEFAULT_OPSET
 from popart.onnx_opset import OPSETS, schemas
 from popart.shapes import GRAPHCORE_DOMAIN
@@ -40,15 +42,13 @@ class OperatorIdentifier(NamedTuple):
 
 def getSupportedOperations(includeInternal: bool = False) -> list[OperatorIdentifier]:
     """Each of ONNX's ops is listed at its newest version among the Builder's opsets."""
-    from ipucompiler.importer.nodes import converters
 
     own = [OperatorIdentifier(domain, op_type, 1) for domain, op_type in converters() if domain == GRAPHCORE_DOMAIN]
-    return [op for op in _onnx_operations(OPSETS[-1]) if ("", op.type) in converters()] + own
+    return [op for op in _onnx_operations(OPSETS[-1]) if route("", op.type, OPSETS[-1])] + own
 
 
 def getUnsupportedOperations(opsetVersion: int) -> list[OperatorIdentifier]:
-    supported = {op.type for op in getSupportedOperations() if op.domain == "ai.onnx"}
-    return [op for op in _onnx_operations(opsetVersion) if op.type not in supported]
+    return [op for op in _onnx_operations(opsetVersion) if not route("", op.type, opsetVersion)]
 
 
 def _onnx_operations(opset: int) -> list[OperatorIdentifier]:

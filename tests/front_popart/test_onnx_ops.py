@@ -107,6 +107,7 @@ CASES = [
     case("slice", [X], [3], [1], [1], opsets=OLD),
     case("split", [X], 2, 1, [1, 3]),
     case("squeeze", [floats(1, 3, 1)], [2]),
+    case("tfidfvectorizer", [np.int32([1, 1, 3, 2])], 1, 0, 1, "TF", [0], [0, 1], [1, 3]),
     case("tile", [X, Const([2, 3])]),
     case("topk", [X, Const([2])], 0),
     case("topk", [X], 2, 1, opsets=OLD),
@@ -118,15 +119,14 @@ CASES = [each for group in CASES for each in group]
 
 RANDOM_OPS = {"randomnormal", "randomnormallike", "randomuniform", "randomuniformlike", "multinomial"}
 CONTROL_FLOW = {"logical_if", "loop", "scan"}
-# Their results have no fixed shape or are no tensors, so they have no place on an IPU.
-NOT_STATIC = {name for name in schemas(11) if "sequence" in name and name != "reversesequence"} | {
-    *("nonzero", "unique", "compress", "nonmaxsuppression", "stringnormalizer", "tfidfvectorizer", "maxroipool")
-}
+SEQUENCES = {name for name in schemas(11) if "sequence" in name and name != "reversesequence"} | {"compress"}
+VALUE_SHAPED = {"nonzero", "unique", "nonmaxsuppression"}
+REFUSED = {op.type.lower() for op in popart.getUnsupportedOperations(11)}
 
 
 def test_every_method_has_a_case():
     methods = {method for opset in OPSETS for method in schemas(opset)}
-    assert methods - {each[0] for each in CASES} == RANDOM_OPS | CONTROL_FLOW | NOT_STATIC
+    assert methods - {each[0] for each in CASES} == RANDOM_OPS | CONTROL_FLOW | SEQUENCES | VALUE_SHAPED | REFUSED
 
 
 def assert_matches_onnxruntime(make, *arrays, opset, indices_are_int32=False):
@@ -152,6 +152,43 @@ def test_op(method, opset, inputs, args, keywords):
     assert_matches_onnxruntime(make, *arrays, opset=opset, indices_are_int32=method in ("argmax", "argmin", "topk"))
 
 
+def test_sequences_and_compress():
+    def make(builder, ids):
+        op, first = builder.aiOnnx, builder.aiOnnx.constant(np.array(0))
+        items = op.sequenceinsert([op.sequenceerase([op.splittosequence(ids[:1]), first]), ids[1]])
+        alone = op.sequenceinsert([op.sequenceempty(), op.sequenceat([op.sequenceconstruct(ids), first])])
+        chosen = op.compress([ids[0], op.constant(np.array([True, False, True]))], 0)
+        joined = [op.concatfromsequence([sequence], 0) for sequence in (items, alone)]
+        return [*joined, op.sequencelength([items]), chosen]
+
+    builder, outputs, feed = build(make, X, X[:1], opset=11)
+    anchors = step(prepared(builder, outputs), feed)
+    assert_same([anchors[name] for name in outputs], [X[[1, 2, 0]], X, np.array(3), X[::2]])
+
+
+@pytest.mark.parametrize(
+    ("arrays", "select"),
+    [
+        ([np.maximum(X, 0)], lambda op, ids: op.nonzero(ids)),
+        ([BYTES.astype(np.float32)], lambda op, ids: op.unique(ids, 1)[0]),
+        (
+            [np.float32([[[0, 0, 1, 1], [0, 0.1, 1, 1.1], [0, 5, 1, 6]]]), np.float32([[[0.5, 0.9, 0.7]]])],
+            lambda op, ids: op.nonmaxsuppression([*ids, op.constant(np.array([3]))]),
+        ),
+    ],
+)
+def test_a_shape_may_depend_on_values_inside_the_graph(arrays, select):
+    def make(builder, ids):
+        return builder.aiOnnx.reducesum([select(builder.aiOnnx, ids)], keepdims=0)
+
+    assert_matches_onnxruntime(make, *arrays, opset=11)
+
+
+def test_multinomial_draws_each_class_as_often_as_it_is_likely():
+    [draws] = evaluate(lambda b, ids: b.aiOnnx.multinomial(ids, sample_size=4000), np.log(np.float32([[0.2, 0.8]])))
+    assert (draws.shape, draws.dtype) == ((1, 4000), np.int32) and draws.mean() == pytest.approx(0.8, abs=0.03)
+
+
 def test_opset_6_runs():
     y = floats(4)
     [result] = evaluate(lambda b, ids: b.aiOnnx.relu([b.aiOnnx.add(ids, broadcast=1)]), X, y, opset=6)
@@ -162,9 +199,12 @@ def test_reducing_over_an_empty_list_of_axes_reduces_nothing():
     assert_same(evaluate(lambda b, ids: b.aiOnnx.reducel1(ids, axes=[]), X), [np.abs(X)])
 
 
-def test_an_op_without_a_fixed_shape_is_refused_by_name():
+def test_shapes_that_depend_on_values_are_refused_by_name():
     builder, outputs, _ = build(lambda b, ids: b.aiOnnx.nonzero(ids), X)
-    with pytest.raises(popart.popart_exception, match="NonZero"):
+    with pytest.raises(popart.popart_exception, match="anchor 'NonZero:0' depends on the values"):
+        step(prepared(builder, outputs), {"input": np.maximum(X, 0)})
+    builder, outputs, _ = build(lambda b, ids: b.aiOnnx.reshape(ids), X, np.array([4, 3]))
+    with pytest.raises(popart.popart_exception, match=r"Reshape.*depends on the values of 'input/1'"):
         new_session(builder, outputs)
 
 

@@ -175,7 +175,8 @@ for batches in (1, 5):
 def test_an_unedited_script_gets_profiles_and_a_summary(tmp_path):
     environment = os.environ | {"IPUSIM_REPORT": str(tmp_path / "new"), "IPUSIM_VALUES": "off"}
     done = subprocess.run([sys.executable, "-c", SCRIPT], env=environment, capture_output=True, text=True, check=True)
-    profiles = [ipusim.Profile.load(path) for path in sorted((tmp_path / "new").iterdir())]
+    profiles = [ipusim.Profile.load(path) for path in sorted((tmp_path / "new").glob("*.json"))]
+    assert sorted(path.name for path in (tmp_path / "new").glob("*.html")) == ["inference-1.html", "inference-2.html"]
     notice, *summaries = done.stderr.splitlines()
     assert done.stdout.split() == ["0.0", "0.0"] and "IPUSIM_VALUES=off" in notice
     assert [profile.to_dict()["micro_batches"] for profile in profiles] == [1, 5]
@@ -190,6 +191,12 @@ def test_the_random_state_can_be_restored():
     first, state, second = step(session, feed)[half], session.getRNGState(), step(session, feed)[half]
     session.setRNGState(state)
     assert np.array_equal(step(session, feed)[half], second) and not np.array_equal(first, second)
+
+
+def test_floating_point_checks_stop_a_run():
+    builder, [y], feed = build(lambda b, ids: b.aiOnnx.log(ids), np.float32([-1]))
+    with pytest.raises(popart.poplar_application_runtime_error, match="Log"):
+        step(prepared(builder, [y], enableFloatingPointChecks=True), feed)
 
 
 def test_the_options_page_is_current():

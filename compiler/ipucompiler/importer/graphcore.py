@@ -1,23 +1,16 @@
 """Converters for PopART's ai.graphcore domain: arithmetic, calls and debugging. Its other families lie beside this."""
 
-from collections import ChainMap
-from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
-from typing import Any
-
-import onnx
 
 from ipucompiler.builder import Builder
 from ipucompiler.formats import BOOL, FLOAT, is_float
 from ipucompiler.graph import Tensor
 from ipucompiler.importer.model_files import dtype_of
-from ipucompiler.importer.nodes import Node, converter, converters
+from ipucompiler.importer.nodes import Node, converter
 from ipucompiler.ops.printing import PrintFormat
 
 graphcore = partial(converter, domain="ai.graphcore")
 
-_DELEGATE_OPSET = 18
 _RENAMED = {"Gelu": "GeluTanh", "GeluErf": "Gelu", "NearbyInt": "Round", "Remainder": "Mod"}
 _PRINT_FIELDS = {
     "summariseThreshold": "summarise_threshold",
@@ -29,15 +22,6 @@ _PRINT_FIELDS = {
     "openBracket": "open_bracket",
     "closeBracket": "close_bracket",
 }
-
-
-def as_onnx(b: Builder, node: Node, op_type: str, *slots: Tensor | None, outputs: int = 1, **attrs: Any) -> list[Any]:
-    """The results of ONNX's op of this name, as a part of `node`."""
-    names = [f"in{index}" if tensor else "" for index, tensor in enumerate(slots)]
-    proto = onnx.helper.make_node(op_type, names, [f"out{index}" for index in range(outputs)], **attrs)
-    part = replace(node, proto=proto, opset=_DELEGATE_OPSET, inputs=[x for x in slots if x], slots=list(slots))
-    results = converters()["", op_type](b, part)
-    return [results] if isinstance(results, Tensor) else list(results)
 
 
 @graphcore(
@@ -105,19 +89,10 @@ def increment_modulo(b: Builder, node: Node) -> Tensor:
     return b.op("Fmod", b.add(node.inputs[0], node.attrs["increment"]), node.attrs["modulus"])
 
 
-def inline(b: Builder, node: Node, graph: onnx.GraphProto, arguments: Sequence[Tensor]) -> list[Tensor]:
-    """Converts a subgraph in place, so that each call is planned for the layouts that it meets."""
-    own = {stored.name: node.importer.stored_tensor(stored) for stored in graph.initializer}
-    parameters = [value.name for value in graph.input if value.name not in own]
-    scope, origin = ChainMap(own | dict(zip(parameters, arguments, strict=True)), node.scope), b.origin
-    node.importer.convert_nodes(graph.node, scope)
-    b.origin = origin
-    return [scope[value.name] for value in graph.output]
-
-
 @graphcore("Call")
 def call(b: Builder, node: Node) -> list[Tensor]:
-    return inline(b, node, node.attrs["callee"], node.inputs)
+    """The callee is inlined, so that each call is planned for the layouts that it meets."""
+    return node.importer.inline(node.attrs["callee"], node.inputs, node.scope)
 
 
 @graphcore("PrintTensor")

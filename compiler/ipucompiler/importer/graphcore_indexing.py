@@ -8,8 +8,8 @@ import numpy as np
 from ipucompiler.builder import Builder, Operand, resized
 from ipucompiler.formats import INDEX
 from ipucompiler.graph import Tensor
-from ipucompiler.importer.graphcore import as_onnx, graphcore, inline
-from ipucompiler.importer.nodes import Node, checked_axis
+from ipucompiler.importer.graphcore import graphcore
+from ipucompiler.importer.nodes import Node, as_onnx, checked_axis
 from ipucompiler.importer.reductions import positions_along
 from ipucompiler.importer.shapes import slice_, take
 
@@ -113,7 +113,7 @@ def packed_data_block(b: Builder, node: Node) -> Tensor:
         rows = _copy_runs(b, data, count * length, 0, [lengths, offsets, starts(length)])
         padded.append(b.reshape(rows, (count, length, *data.shape[1:])))
     groups = ([b.slice(x, 0, first, first + batch) for x in padded] for first in range(0, count, batch))
-    results = b.concat([inline(b, node, node.attrs["callback"], group)[0] for group in groups], 0)
+    results = b.concat([node.importer.inline(node.attrs["callback"], group, node.scope)[0] for group in groups], 0)
     rows = b.reshape(results, (count * results.shape[1], *results.shape[2:]))
     return _copy_runs(b, rows, node.attrs["resultSize"], 0, [result_lengths, starts(results.shape[1]), result_offsets])
 

@@ -5,8 +5,8 @@ import numpy as np
 from ipucompiler.builder import Builder
 from ipucompiler.formats import FLOAT, INDEX
 from ipucompiler.graph import Tensor
-from ipucompiler.importer.graphcore import as_onnx, graphcore
-from ipucompiler.importer.nodes import Node
+from ipucompiler.importer.graphcore import graphcore
+from ipucompiler.importer.nodes import Node, as_onnx
 from ipucompiler.importer.reductions import group_normalize
 from ipucompiler.importer.shapes import take, take_known
 

@@ -5,9 +5,9 @@ import numpy as np
 from ipucompiler.builder import Builder
 from ipucompiler.formats import FLOAT, HALF, INDEX, widened
 from ipucompiler.graph import Tensor
-from ipucompiler.importer.graphcore import as_onnx, graphcore
+from ipucompiler.importer.graphcore import graphcore
 from ipucompiler.importer.model_files import dtype_of
-from ipucompiler.importer.nodes import Node
+from ipucompiler.importer.nodes import Node, as_onnx
 from ipucompiler.importer.reductions import log_sum_exp, positions_along
 
 _IMPOSSIBLE = -1e30
