@@ -170,3 +170,10 @@ def test_a_crowded_tile_does_not_fit(graph):
     graph.map(x, 3)
     with pytest.warns(ipusim.DoesNotFitWarning, match="tile 3"):
         graph.compile([], outputs=x).run()
+
+
+def test_it_has_the_reports_of_a_model(tmp_path):
+    profile = example("heat")["heat"](4, 8, 3).profile()
+    profile.save_html(tmp_path / "report.html")
+    profile.save_trace(tmp_path / "trace.json")
+    assert all("relax" in text for text in (str(profile), *(path.read_text() for path in tmp_path.iterdir())))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -33,7 +34,8 @@ class Part:
 
     def of(self, array: np.ndarray) -> np.ndarray:
         """A view, which can be written to."""
-        return array[(*self.slices, ...)].reshape(self.shape)
+        index: tuple[Any, ...] = (*self.slices, ...)
+        return array[index].reshape(self.shape)
 
     def within(self, home: Layout) -> Layout:
         layout = views.reshaped(views.sliced(home, self.ranges), self.shape)
@@ -83,7 +85,7 @@ def _execute(op: Op, *arrays: np.ndarray) -> tuple[np.ndarray, ...]:
                 raise Error(
                     f"{vertex.name} returned the shape {list(value.shape)} for an output of {list(part.shape)}."
                 )
-            if not np.can_cast(value.dtype, target.dtype, "same_kind"):
+            if value.dtype.kind not in ("biuf" if target.dtype.kind == "f" else "biu"):
                 raise Error(f"{vertex.name} returned {value.dtype} for an output of {op.inputs[part.input].dtype}.")
             target[...] = value.reshape(part.shape if value.size == target.size else ())
     return results

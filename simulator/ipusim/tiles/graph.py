@@ -26,7 +26,7 @@ from ipusim.executable import DoesNotFitWarning
 from ipusim.profile import Profile
 from ipusim.profiler import profile_program
 from ipusim.tiles import programs
-from ipusim.tiles.tensors import UNMAPPED, Tensor, Variable, checked_count, checked_tensor
+from ipusim.tiles.tensors import UNMAPPED, Tensor, Variable, checked_count, checked_tensor, listed
 from ipusim.tiles.translation import Translation
 from ipusim.values.runner import Runner
 
@@ -100,9 +100,9 @@ class Graph:
         return tensor.variable
 
     def _streamed(self, tensors: Sequence[Tensor] | Tensor, what: str) -> list[Variable]:
-        tensors = tensors if isinstance(tensors, list | tuple) else [tensors]
+        tensors = listed(tensors, f"each {what}")
         for tensor in tensors:
-            if checked_tensor(tensor, f"each {what}").index != Tensor.whole(tensor.variable).index:
+            if tensor.index != Tensor.whole(tensor.variable).index:
                 raise Error(f"the {what} {tensor} is a slice. Stream a whole tensor, and Copy the slice.")
         return [self._own(tensor) for tensor in tensors]
 

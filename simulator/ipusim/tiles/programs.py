@@ -11,7 +11,7 @@ import numpy as np
 
 from ipucompiler import limits
 from ipucompiler.errors import Error
-from ipusim.tiles.tensors import Tensor, checked_count, checked_tensor
+from ipusim.tiles.tensors import Tensor, checked_count, checked_tensor, listed
 
 
 @dataclass(frozen=True)
@@ -48,13 +48,7 @@ class ComputeSet:
             raise Error(f"{name} needs a function to run, not a {type(function).__name__}.")
         if cycles is not None and not (isinstance(cycles, Real) and 0 < float(cycles) < 2**53):
             raise Error(f"the cycles of {name} must be a positive number, not {cycles!r}.")
-        reads, writes = (
-            [
-                checked_tensor(x, f"each {what} of {name}")
-                for x in (given if isinstance(given, list | tuple) else [given])
-            ]
-            for what, given in (("input", inputs), ("output", outputs))
-        )
+        reads, writes = listed(inputs, f"each input of {name}"), listed(outputs, f"each output of {name}")
         if not writes:
             raise Error(f"{name} has no output, so it could have no effect.")
         tile = checked_count(tile, f"the tile of {name}", 0, limits.TILES_PER_IPU - 1)

@@ -127,6 +127,11 @@ def checked_tensor(value: Any, what: str) -> Tensor:
     return value
 
 
+def listed(given: Any, what: str) -> list[Tensor]:
+    """One tensor, or several."""
+    return [checked_tensor(x, what) for x in (given if isinstance(given, list | tuple) else [given])]
+
+
 def checked_count(value: Any, what: str, least: int, most: int) -> int:
     if isinstance(value, int | np.integer) and least <= value <= most:
         return operator.index(value)

@@ -28,7 +28,7 @@ class Scattered:
         return cls(placed, [np.array(whole[placed.layout.region(box)]) for box in range(len(placed.layout))])
 
     def assemble(self, is_home: bool = True) -> tuple[np.ndarray, np.ndarray]:
-        """The whole tensor, and the tile that holds each element. Copies made for a step may overlap; a home may not."""
+        """The whole tensor, and the tile that holds each element. Only copies made for a step may overlap."""
         layout = self.placed.layout
         whole, owner = np.zeros(layout.shape, held_as(self.placed.dtype)), np.full(layout.shape, -1, np.int32)
         for box in np.flatnonzero(layout.volumes).tolist():

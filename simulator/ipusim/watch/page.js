@@ -20,8 +20,8 @@ const svg = (tag, attributes, ...children) =>
 function tensorMap(shape, longestSide, colourAt) {
   const last = shape.findLastIndex((extent) => extent > 1);
   const columns = shape[last] ?? 1, rows = shape.reduce((a, b) => a * b, 1) / columns;
-  const side = (extent) => Math.max(12, Math.round(longestSide * extent / Math.max(rows, columns, 4)));
-  const [width, height] = [Math.min(columns, side(columns)), Math.min(rows, side(rows))];
+  const side = (extent) => Math.max(Math.min(6 * extent + 8, longestSide / 3), Math.round(longestSide * extent / Math.max(rows, columns, 4)));
+  const [width, height] = [Math.min(columns, Math.round(side(columns))), Math.min(rows, Math.round(side(rows)))];
   const canvas = html("canvas", { width, height, style: `width: ${side(columns)}px; height: ${side(rows)}px` });
   const pen = canvas.getContext("2d");
   for (let y = 0; y < height; y++) {
@@ -86,7 +86,7 @@ function drawFlows(step) {
   const x = (tile) => 70 + (tile + 0.5) * pitch, most = Math.max(...step.flows.map((flow) => flow[2]));
   const lines = step.flows.map(([source, destination, bytes]) => svg("path", {
     d: `M${x(source)} ${top}C${x(source)} 87 ${x(destination)} 87 ${x(destination)} ${bottom}`,
-    fill: "none", stroke: colour(source), opacity: 0.75, "stroke-width": 0.5 + radius * 0.45 * bytes / most,
+    fill: "none", stroke: colour(source), opacity: 0.75, "stroke-width": 0.4 + Math.min(6, 100 / step.flows.length) * bytes / most,
   }, svg("title", {}, `tile ${source} to tile ${destination}: ${size(bytes)}`)));
   const ends = [[top, "sends"], [bottom, "receives"]].flatMap(([y, label]) => [
     svg("text", { x: 0, y: y + 4 }, label),
@@ -99,12 +99,21 @@ function drawFlows(step) {
 }
 
 function delivery({ name, shape, home, needed }) {
-  const side = tiles.length > 8 ? 48 : 88, sender = (point) => colour(boxAt(home, point)[0]);
   const figure = (map, caption) => html("figure", {}, map, html("figcaption", {}, caption));
-  const needs = tiles.map((tile) => [tile, onTile(needed, tile)]).filter(([, boxes]) => boxes.length).map(
-    ([tile, boxes]) => figure(tensorMap(shape, side, (point) => boxAt(boxes, point) && sender(point)), `tile ${tile} needs`));
-  const source = figure(tensorMap(shape, 88, sender), html("b", {}, `${name} [${shape.join(", ")}]`));
-  return html("div", { class: "delivery" }, source, "\u2192", ...needs);
+  const sender = (point) => colour(boxAt(home, point)[0]);
+  // Tiles that need the same regions share a picture.
+  const regions = (tile) => JSON.stringify(onTile(needed, tile).map((box) => box.slice(1)));
+  const groups = [...Map.groupBy(tiles.filter((tile) => onTile(needed, tile).length), regions).values()];
+  const side = groups.length > 4 ? 64 : 112;
+  const needs = groups.map((group) => {
+    const boxes = onTile(needed, group[0]);
+    const who = group.length === 1 ? `tile ${group} needs`
+      : group.length === tiles.length ? "every tile needs" : `tiles ${group.join(", ")} need`;
+    return figure(tensorMap(shape, side, (point) => boxAt(boxes, point) && sender(point)), who);
+  });
+  const title = html("h3", {}, name, html("span", { class: "quiet" }, ` ${shape.filter((extent) => extent > 1).join(" \u00d7 ")}`));
+  const arrow = html("span", { class: "arrow" }, "\u2192");
+  return html("div", {}, title, html("div", { class: "delivery" }, figure(tensorMap(shape, side, sender), "where it lies"), arrow, ...needs));
 }
 
 function heldOn(tile, { name, shape, boxes, tiles: shares }, role) {
@@ -116,7 +125,7 @@ function heldOn(tile, { name, shape, boxes, tiles: shares }, role) {
 
 function tileCard(step, tile) {
   const here = step.held.filter((at) => run.holdings[at].ipu === step.ipu && run.holdings[at].tiles[tile]);
-  const verbs = step.kind === "compute" ? ["read", "written"] : ["source", "received"];
+  const verbs = step.kind === "compute" ? ["read", "written"] : ["source", "destination"];
   const role = (at) => step.writes.includes(at) ? verbs[1] : step.reads.includes(at) ? verbs[0] : "";
   const row = (at) => heldOn(tile, run.holdings[at], role(at));
   const bytes = (held) => size(held.reduce((sum, at) => sum + run.holdings[at].tiles[tile].bytes, 0));

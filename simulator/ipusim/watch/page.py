@@ -8,8 +8,10 @@ import jinja2
 import numpy as np
 
 from ipucompiler.errors import Error
+from ipucompiler.graph import Shape
 from ipucompiler.tiles.layout import Layout
 from ipusim.reports import words
+from ipusim.values.tile_store import Region
 from ipusim.watch.snapshots import Holding, Piece, Snapshot, spelt
 
 MOST_TILES = 64
@@ -45,6 +47,11 @@ def _boxes(layout: Layout) -> list[list[Any]]:
     return [list(box) for box in zip(layout.tile.tolist(), layout.lo.T.tolist(), layout.hi.T.tolist(), strict=True)]
 
 
+def _where(region: Region, shape: Shape) -> str:
+    """Axes of size 1 are the compiler's bookkeeping, and are left out."""
+    return spelt(tuple(part for part, size in zip(region, shape, strict=True) if size > 1))
+
+
 def _holding(held: Holding) -> dict[str, Any]:
     layout = held.contents.placed.layout
     pieces = {tile: held.pieces(tile) for tile in np.flatnonzero(layout.elements).tolist()}
@@ -53,19 +60,19 @@ def _holding(held: Holding) -> dict[str, Any]:
         "ipu": held.ipu,
         "shape": layout.shape,
         "boxes": _boxes(layout),
-        "tiles": {tile: _share(own) for tile, own in pieces.items()},
+        "tiles": {tile: _share(own, layout.shape) for tile, own in pieces.items()},
     }
 
 
-def _share(pieces: list[Piece]) -> dict[str, Any]:
+def _share(pieces: list[Piece], shape: Shape) -> dict[str, Any]:
     def text(piece: Piece) -> str:
         values = np.atleast_1d(piece.values.squeeze())
         values = values if values.dtype.kind in "biu" else values.astype(float)
-        return f"{spelt(piece.region)}\n{np.array2string(values, 44, 2, True, threshold=24, edgeitems=2)}"
+        return f"{_where(piece.region, shape)}\n{np.array2string(values, 44, 2, True, threshold=24, edgeitems=2)}"
 
     return {
         "bytes": sum(piece.bytes for piece in pieces),
-        "where": spelt(pieces[0].region) + f" and {len(pieces) - 1} more" * (len(pieces) > 1),
+        "where": _where(pieces[0].region, shape) + f" and {len(pieces) - 1} more" * (len(pieces) > 1),
         "values": "\n".join(map(text, pieces[:_PIECES_SHOWN])) + "\n..." * (len(pieces) > _PIECES_SHOWN),
     }
 
@@ -73,9 +80,11 @@ def _share(pieces: list[Piece]) -> dict[str, Any]:
 def _step(step: Snapshot, number: dict[int, int]) -> dict[str, Any]:
     flows: dict[tuple[int, int], int] = defaultdict(int)
     hearers: dict[tuple[str, int], list[int]] = defaultdict(list)
-    for move in step.moves:
-        flows[move.source, move.destination] += move.bytes
-        hearers[f"{move.name}{spelt(move.region)} ({words.size(move.bytes)})", move.source].append(move.destination)
+    for delivery in step.deliveries:
+        for move in delivery.moves:
+            flows[move.source, move.destination] += move.bytes
+            what = f"{move.name} {_where(move.region, delivery.home.shape)}, {words.size(move.bytes)}"
+            hearers[what, move.source].append(move.destination)
     lines = [
         f"{what}: tile {source} to tile{'s' * (len(tiles) > 1)} {', '.join(map(str, tiles))}"
         for (what, source), tiles in hearers.items()

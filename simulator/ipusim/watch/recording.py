@@ -1,7 +1,7 @@
 """Records a real tile-exact run, one snapshot for each step."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from os import PathLike
 from typing import Any, Protocol, overload
 
@@ -11,12 +11,13 @@ from ipucompiler import graph as ir
 from ipucompiler import host_memory
 from ipucompiler.errors import Error
 from ipucompiler.formats import is_float
-from ipucompiler.program import Buffer, Exchange, Phase, Placed, Program, Step, Transfer, Use, walk
+from ipucompiler.program import Exchange, Phase, Program, Step, Transfer, walk
 from ipucompiler.target import Device
 from ipusim.files import write_text
 from ipusim.profile import Profile
 from ipusim.profiler import row_name
 from ipusim.values.tile_exact import OBSERVER, TileMachine
+from ipusim.watch.names import Names
 from ipusim.watch.snapshots import Delivery, Holding, Kind, Snapshot
 
 MOST_STEPS = 5_000
@@ -86,23 +87,27 @@ def _made_up(program: Program) -> dict[str, np.ndarray]:
     }
 
 
-@dataclass
 class _Recorder:
-    steps: list[Snapshot] = field(default_factory=list)
-    program: Program | None = None
-    followed: dict[bool, TileMachine] = field(default_factory=dict)
-    """The first machine to run a micro-batch, and the first to run an update."""
-    names: dict[Buffer, str] = field(default_factory=dict)
+    names: Names
+
+    def __init__(self) -> None:
+        self.steps: list[Snapshot] = []
+        self.program: Program | None = None
+        self.followed: dict[bool, TileMachine] = {}
+        """The first machine to run a micro-batch, and the first to run an update."""
 
     def observe(self, machine: TileMachine, step: Step | None) -> None:
         if machine.program is not self.program:
             # A model whose shapes follow its inputs is compiled again, and starts afresh.
             self.steps, self.program, self.followed = [], machine.program, {}
+            self.names = Names(self.program)
             written = (x for tree in self.program.trees for step, _ in walk(tree) for x in step.writes)
             host_memory.require_bytes(8 * sum(int(x.layout.volumes.sum()) for x in written), "keeping every step")
         is_update = bool(step and step.op and step.op.phase is ir.Phase.UPDATE)
         if self.followed.setdefault(is_update, machine) is not machine:
             return
+        if isinstance(step, Phase):
+            self.names.note_writes(step)
         if step is None:
             self._add(machine, "start", Step())
         elif isinstance(step, Transfer):
@@ -116,15 +121,12 @@ class _Recorder:
             self.steps[-1].holdings = self._holdings(machine)
 
     def _add_exchange(self, machine: TileMachine, step: Exchange) -> None:
-        names = [self._name(source) for source in step.reads]
-        for name, copy in zip(names, step.writes, strict=True):
-            self.names.update({x: f"copy of {name}" for x in copy.buffers if x.use is Use.TEMPORARIES})
         snapshot, fabric = self._add(machine, "exchange", step), machine.program.device.exchange
         snapshot.cycles += fabric.sync_cycles
         snapshot.tile_cycles = snapshot.tile_cycles * (step.sent_bytes + step.received_bytes > 0)
         snapshot.deliveries = [
-            Delivery(name, source.layout, need.layout, source.element_bytes)
-            for name, source, need in zip(names, step.reads, step.needs, strict=True)
+            Delivery(self.names.of(source), source.layout, need.layout, source.element_bytes)
+            for source, need in zip(step.reads, step.needs, strict=True)
         ]
 
     def _add(self, machine: TileMachine, kind: Kind, step: Step) -> Snapshot:
@@ -147,11 +149,7 @@ class _Recorder:
         )
         return self.steps[-1]
 
-    def _name(self, placed: Placed) -> str:
-        return " + ".join(dict.fromkeys(self.names.get(buffer, buffer.name) for buffer in placed.buffers))
-
     def _holdings(self, machine: TileMachine) -> list[Holding]:
         return [
-            Holding(self.names.get(buffer, buffer.name), ipu, buffer, contents)
-            for ipu, buffer, contents in machine.holdings()
+            Holding(self.names.of_buffer(buffer), ipu, buffer, contents) for ipu, buffer, contents in machine.holdings()
         ]

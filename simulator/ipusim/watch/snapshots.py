@@ -74,6 +74,7 @@ class Delivery:
     needed: Layout
     element_bytes: int
 
+    @cached_property
     def moves(self) -> list[Move]:
         home, found = self.home, []
         for box, destination in enumerate(self.needed.tile.tolist()):
@@ -111,7 +112,7 @@ class Snapshot:
     @cached_property
     def moves(self) -> list[Move]:
         """A region that several tiles hear is listed for each of them, though it is sent once."""
-        return [move for delivery in self.deliveries for move in delivery.moves()]
+        return [move for delivery in self.deliveries for move in delivery.moves]
 
     @property
     def summary(self) -> str:
