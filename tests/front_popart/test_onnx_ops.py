@@ -79,6 +79,7 @@ CASES = [
     case("maxpool", [IMAGE], 1, [3, 3], 1, [], [1, 1, 1, 1], 0, [2, 2]),
     case("maxpool", [IMAGE], 1, [3, 3], [1, 1, 1, 1], 0, [2, 2], opsets=(8, 9)),
     case("maxpool", [IMAGE], [3, 3], [1, 1, 1, 1], [2, 2], opsets=[7]),
+    case("maxroipool", [IMAGE, np.float32([[1, 0, 1, 4, 5]])], [2, 2]),
     case("maxunpool", [floats(1, 1, 2, 2), np.array([[[[0, 7], [9, 15]]]])], [2, 2], [], [2, 2]),
     case("meanvariancenormalization", [IMAGE]),
     case("mod", [np.array([7, -7], np.int32), np.array([3, 3], np.int32)]),
