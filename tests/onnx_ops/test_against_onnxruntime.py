@@ -5,6 +5,7 @@ from itertools import product
 import numpy as np
 import pytest
 
+import ipusim
 from oracles import Net, check, device
 
 F = np.float32
@@ -87,7 +88,11 @@ def test_picking_and_placing(tiles):
     results = [net.op("GatherElements", x, indices(net, 7, 4, 9, 6), axis=1)]
     results += [net.op("GatherElements", long, indices(net, 9001, 2, 3), axis=-1)]
     results += [net.op("GatherND", x, indices(net, 6, 5, 3, depth), batch_dims=1) for depth in (1, 2)]
+    results += [net.op("ScatterND", net.input(5003, 3), [[7], [-1], [2600]], net.input(3, 3))]
     for reduction in "add", "mul", "max", "min":
+        results += [
+            net.op("ScatterElements", long, indices(net, 9001, 2, 300), net.input(2, 300), axis=1, reduction=reduction)
+        ]
         results += [
             net.op("ScatterElements", x, indices(net, 7, 4, 9, 5), net.input(4, 9, 5), axis=1, reduction=reduction)
         ]
@@ -156,6 +161,13 @@ def test_the_reference_fallback_in_an_old_opset_is_marked_and_never_free():
     results = net.op("DFT", net.input(2, 8, 6, 1), onesided=1), net.op("Det", net.input(3, 4, 4))
     for row in check(net, *results).profile().to_dict()["ops"]:
         assert row["estimated"] and row["cycles"] > 0
+
+
+def test_a_loss_over_a_large_vocabulary_is_spread_over_the_tiles():
+    net = Net()
+    net.op("SoftmaxCrossEntropyLoss", net.input(128, 30522), net.feed(np.arange(128)))
+    profile = ipusim.compile(net.model()).profile().to_dict()
+    assert profile["memory"]["fits"] and not profile["ops"][0]["estimated"]
 
 
 def test_quantised_products_with_a_scale_for_each_channel():

@@ -14,8 +14,8 @@ from ipucompiler.importer.nodes import Node, checked_axis, converter
 from ipucompiler.importer.reductions import arg_extreme, positions_along
 from ipucompiler.importer.shapes import take
 
-_LONG_LANE = 4096
-"""Past this many elements, sending whole lanes to tiles wastes more than a planned lookup does."""
+_LONGEST_SORT = 2048
+"""TopK cuts a longer lane into blocks."""
 
 
 def _position(b: Builder, indices: Tensor, size: int) -> Tensor:
@@ -27,24 +27,18 @@ def flat_positions(b: Builder, coordinates: Sequence[Tensor], sizes: Sequence[in
     return reduce(b.add, (b.scale(at, math.prod(sizes[axis + 1 :])) for axis, at in enumerate(coordinates)))
 
 
-def take_along(b: Builder, x: Tensor, indices: Tensor, axis: int) -> Tensor:
+def _take_along(b: Builder, x: Tensor, indices: Tensor, axis: int) -> Tensor:
     if indices.rank != x.rank:
         raise ValueError(f"its data has {x.rank} dimensions, and its indices have {indices.rank}")
     for other in range(x.rank):
         x = x if other == axis else b.slice(x, other, 0, indices.shape[other])
-    if x.shape[axis] <= _LONG_LANE or resized(x.shape, axis, 0) != resized(indices.shape, axis, 0):
-        return b.op("TakeAlong", x, indices, axis=axis)
-    coordinates = [
-        _position(b, indices, size) if at == axis else positions_along(b, indices, at)
-        for at, size in enumerate(x.shape)
-    ]
-    return b.reshape(take(b, b.flatten(x), 0, b.flatten(flat_positions(b, coordinates, x.shape))), indices.shape)
+    return b.op("TakeAlong", x, indices, axis=axis)
 
 
 @converter("GatherElements")
 def gather_elements(b: Builder, node: Node) -> Tensor:
     x, indices = node.inputs
-    return take_along(b, x, indices, node.axis(0))
+    return _take_along(b, x, indices, node.axis(0))
 
 
 def _put(b: Builder, x: Tensor, indices: Tensor, updates: Tensor, axis: int, reduction: str) -> Tensor:
@@ -112,22 +106,22 @@ def update_cache(b: Builder, node: Node) -> Tensor:
     return b.op("PutAlong", cache, positions, update, axis=axis, reduction="none")
 
 
-def top_positions(b: Builder, x: Tensor, axis: int, k: int, largest: bool) -> Tensor:
+def _top_positions(b: Builder, x: Tensor, axis: int, k: int, largest: bool) -> Tensor:
     """A long lane is cut into blocks, so that many tiles share it. The best of each block go on to a second round."""
     length = x.shape[axis]
     block = max(8 * k, math.isqrt(length * k))
-    if length <= max(_LONG_LANE, 2 * block) or not k:
+    if length <= max(_LONGEST_SORT, 2 * block) or not k:
         return b.op("TopPositions", x, axis=axis, k=k, largest=largest)
     blocks, before, after = length // block, x.shape[:axis], x.shape[axis + 1 :]
     cut = b.reshape(b.slice(x, axis, 0, blocks * block), (*before, blocks, block, *after))
-    best = top_positions(b, cut, axis + 1, k, largest)
-    values = b.reshape(take_along(b, cut, best, axis + 1), (*before, blocks * k, *after))
+    best = _top_positions(b, cut, axis + 1, k, largest)
+    values = b.reshape(_take_along(b, cut, best, axis + 1), (*before, blocks * k, *after))
     places = b.reshape(b.add(best, b.mul(positions_along(b, cut, axis), block)), values.shape)
     if length % block:
         rest = b.slice(x, axis, blocks * block, None)
         values = b.concat([values, rest], axis)
         places = b.concat([places, b.expand(b.add(positions_along(b, rest, axis), blocks * block), rest.shape)], axis)
-    return take_along(b, places, top_positions(b, values, axis, k, largest), axis)
+    return _take_along(b, places, _top_positions(b, values, axis, k, largest), axis)
 
 
 @converter("TopK")
@@ -135,8 +129,8 @@ def top_k(b: Builder, node: Node) -> list[Tensor]:
     x, axis, k = node.inputs[0], node.axis(-1), np.asarray(node.setting("k", 1)).item()
     if not 0 <= k <= x.shape[axis]:
         raise ValueError(f"k is {k}, on an axis of size {x.shape[axis]}")
-    positions = top_positions(b, x, axis, k, bool(node.attr("largest", 1)))
-    return [take_along(b, x, positions, axis), positions]
+    positions = _top_positions(b, x, axis, k, bool(node.attr("largest", 1)))
+    return [_take_along(b, x, positions, axis), positions]
 
 
 @converter("CumSum", "CumProd")

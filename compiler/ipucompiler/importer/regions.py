@@ -1,5 +1,6 @@
 """Converters that pool regions of interest. The work depends on the regions' sizes, so its cost is estimated."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -83,9 +84,10 @@ class _AlignedRegions:
 @converter("RoiAlign")
 def aligned_regions(b: Builder, node: Node) -> list[Tensor]:
     (x, regions, images), bins = node.inputs, (node.attr("output_height", 1), node.attr("output_width", 1))
-    if x.rank != 4 or regions.shape != (images.size, 4):
+    if x.rank != 4 or 0 in x.shape[2:] or regions.shape != (images.size, 4):
         raise ValueError("it takes images, and four numbers and an image for each region")
     is_half_pixel = node.opset >= 16 and node.attr("coordinate_transformation_mode", "half_pixel") == "half_pixel"
     scale, samples = node.attr("spatial_scale", 1), node.attr("sampling_ratio", 0)
     pool = _AlignedRegions(bins, scale, samples, is_half_pixel, node.attr("mode") == "max")
-    return opaque(b, pool, node.inputs, [((images.size, x.shape[1], *bins), x.dtype)])
+    shape = (images.size, x.shape[1], *bins)
+    return opaque(b, pool, node.inputs, [(shape, x.dtype)], math.prod(shape) * (samples or 2) ** 2)

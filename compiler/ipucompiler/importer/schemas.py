@@ -29,7 +29,7 @@ def schema_of(domain: str, op_type: str, opset: int) -> OpSchema | None:
 
 
 def check_input_count(node: Node) -> None:
-    """Opsets move settings between attributes and inputs, and converters take either, so only the widest range counts."""
+    """Opsets move settings between attributes and inputs, and converters take either, so the widest range counts."""
     fewest, most = _input_counts(node.domain, node.type, node.opset)
     if not fewest <= len(node.inputs) <= most:
         raise ValueError(f"it cannot take {len(node.inputs)} input(s)")

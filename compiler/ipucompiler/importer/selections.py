@@ -40,9 +40,11 @@ def _true_positions(b: Builder, node: Node, x: Tensor) -> Tensor:
 def non_zero(b: Builder, node: Node) -> Tensor:
     x = node.inputs[0]
     flat = _true_positions(b, node, x)
-    sizes = np.maximum(x.shape, 1).astype(INDEX).reshape(-1, 1)
-    strides = math.prod(sizes.ravel()) // np.cumprod(sizes, axis=0)
-    return b.op("Mod", b.div(b.reshape(flat, (1, flat.size)), b.constant(strides, INDEX)), b.constant(sizes))
+    rest, coordinates = b.reshape(flat, (1, flat.size)), list[Tensor]()
+    for size in reversed(x.shape[1:]):
+        outer = b.div(rest, size)
+        rest, coordinates = outer, [b.sub(rest, b.mul(outer, size)), *coordinates]
+    return b.slice(b.concat([rest, *coordinates], 0), 0, 0, x.rank)
 
 
 @converter("Compress")
@@ -71,7 +73,9 @@ def unique(b: Builder, node: Node) -> list[Tensor]:
     x, axis = (x, node.axis(0)) if "axis" in node.attrs else (b.flatten(x), 0)
     rows, length = b.flatten(b.move_axis(x, axis, 0), 1), x.shape[axis]
     search = _Unique(bool(node.attr("sorted", 1)))
-    first, counts, inverse, count = opaque(b, search, [rows], [((length,), INDEX)] * 3 + _COUNT)
+    first, counts, inverse, count = opaque(
+        b, search, [rows], [((length,), INDEX)] * 3 + _COUNT, rows.size * length.bit_length()
+    )
     first, counts = (b.slice(padded, 0, 0, node.importer.count(count, length)) for padded in (first, counts))
     return [take(b, x, axis, first), first, inverse, counts]
 
@@ -112,5 +116,7 @@ def non_max_suppression(b: Builder, node: Node) -> Tensor:
     most = max(folding.evaluate(settings[0]).item(), 0) if folding.is_constant(settings[0]) else scores.shape[2]
     bound = math.prod(resized(scores.shape, 2, min(most, scores.shape[2])))
     search = _Suppression(bool(node.attr("center_point_box")), bound)
-    chosen, count = opaque(b, search, [boxes, scores, *settings], [((bound, 3), INDEX), *_COUNT])
+    chosen, count = opaque(
+        b, search, [boxes, scores, *settings], [((bound, 3), INDEX), *_COUNT], bound * scores.shape[2]
+    )
     return b.slice(chosen, 0, 0, node.importer.count(count, bound))

@@ -1,57 +1,93 @@
 """Ops that work along one axis: picking, placing, sorting and running totals.
 
-A lane is one line of elements along that axis. Each tile is sent whole lanes, and works on them alone.
+A lane is one line of elements along that axis. As a rule, each tile is sent whole lanes and works on them alone.
 """
 
+import math
 from collections.abc import Callable
 
 import numpy as np
 
 from ipucompiler.builder import Builder, resized
+from ipucompiler.costs.vertices import copy_cycles
 from ipucompiler.formats import INDEX, tile_bytes
 from ipucompiler.graph import Op, Tensor
 from ipucompiler.lowering import Lowering
-from ipucompiler.ops.elementwise import sum_to_shape
 from ipucompiler.ops.guards import checked_positions
 from ipucompiler.ops.opaque import lower_estimated
 from ipucompiler.ops.registry import OpDefinition, Results, like_input, register
+from ipucompiler.partials import combine_partials
 from ipucompiler.program import Placed
-from ipucompiler.tiles.layout import ceil_div
-from ipucompiler.tiles.mapping import even_grid, whole
-from ipucompiler.tiles.traffic import broadcast_need
+from ipucompiler.tiles.layout import Layout
+from ipucompiler.tiles.mapping import even_splits, grid, whole
+from ipucompiler.tiles.traffic import Need, broadcast_need
 
 _START_CYCLES = 300
-_SLOTS_PER_STEP = 4
-"""Instructions for one scalar step: load an index or a value, check or combine it, store, and loop."""
+_CYCLES_PER_STEP = 4
+"""With all workers busy on scalar code: load an index or a value, check or combine it, store, and loop."""
+_LONG_LANE = 4096
+"""Picking and placing cut a longer lane between tiles."""
 _LARGEST_SHARE = 1 / 8
-"""Of a tile's memory. A longer lane would be split over tiles by a method that is only estimated here."""
+"""Of a tile's memory. Where whole lanes would take more, the chip needs another method, which is only estimated."""
+
+Kernel = Callable[..., np.ndarray]
+
+
+def _whole_lanes(layout: Layout, x: Tensor, axis: int) -> Need:
+    """Each box needs all of `x` that lies in its lanes."""
+
+    def stretched(boxes: Layout) -> Layout:
+        return boxes.with_axes(
+            x.shape, [whole(x.shape[axis]) if at == axis else kept for at, kept in enumerate(boxes.axes())]
+        )
+
+    need = broadcast_need(layout, resized(x.shape, axis, 1))
+    return Need(stretched(need.layout), None if need.private is None else stretched(need.private))
+
+
+def _lower(lowering: Lowering, op: Op, kernel: Kernel, steps: float, may_cut: bool) -> Placed:
+    """The first operand is spread over the tiles, and the others follow it."""
+    axis, (x, *others), result = op.attrs["axis"], op.inputs, op.output
+    is_cut = may_cut and x.shape[axis] > max(_LONG_LANE, _length(op, 1))
+    lane_bytes = sum(y.shape[axis] * tile_bytes(y.dtype) for y in (others if is_cut else (*op.inputs, result)))
+    if lane_bytes > _LARGEST_SHARE * lowering.device.tile_bytes or not all(y.size for y in op.inputs):
+        return lower_estimated(lowering, op, steps * result.size / result.shape[axis])[0]
+    splits = even_splits(x.shape, lowering.num_tiles, unsplit=[axis])
+    parts = min(lowering.num_tiles // math.prod(splits), x.shape[axis] // _length(op, 1)) if is_cut else 1
+    layout = grid(x.shape, resized(splits, axis, parts), lowering.num_tiles)
+    wanted = [(lowering.place(x, lambda: layout), Need.exactly(layout))]
+    operands = lowering.fetch(*wanted, *((lowering.place(y), _whole_lanes(layout, y, axis)) for y in others))
+    lanes = layout.per_tile(layout.volumes // layout.extents[axis])
+    cycles = _START_CYCLES + lanes * (steps * _CYCLES_PER_STEP)
+
+    def vertex(box: int, *pieces: np.ndarray) -> np.ndarray:
+        return kernel(op, *pieces, start=layout.lo[axis, box]) if parts > 1 else kernel(op, *pieces)
+
+    if op.type == "PutAlong":
+        cycles = cycles + copy_cycles(layout.elements, tile_bytes(x.dtype))
+        return lowering.compute(op.type, vertex, operands, layout, result.dtype, cycles)
+    results = _whole_lanes(layout, result, axis).layout
+    if parts == 1:
+        return lowering.compute(op.type, vertex, operands, results, result.dtype, cycles)
+    # Each part of a lane gives zeros for the elements that lie on other tiles.
+    part = np.unique(layout.lo[axis], return_inverse=True)[1]
+    stacked = results.with_axes((parts, *result.shape), [(part, part + 1), *results.axes()])
+    partials = lowering.compute(op.type, vertex, operands, stacked, result.dtype, cycles)
+    return combine_partials(lowering, partials, np.add, result.dtype)
 
 
 def _lane_op(
     op_type: str,
     infer: Callable[[Op], Results],
-    kernel: Callable[..., np.ndarray],
+    kernel: Kernel,
     steps: Callable[[Op], float],
     gradient: Callable[..., Tensor | None] | None = None,
+    may_cut: bool = False,
 ) -> None:
-    """`steps` counts the scalar steps for one lane."""
+    """`steps` counts the scalar steps for one lane. If lanes may be cut, the kernel takes the `start` of its part."""
 
     def lower(lowering: Lowering, op: Op) -> Placed:
-        axis, result, workers = op.attrs["axis"], op.output, lowering.device.workers
-        lane_bytes = sum(x.shape[axis] * tile_bytes(x.dtype) for x in (*op.inputs, result))
-        if lane_bytes > _LARGEST_SHARE * lowering.device.tile_bytes or not all(x.size for x in op.inputs):
-            return lower_estimated(lowering, op, steps(op) * result.size / result.shape[axis])[0]
-        layout = even_grid(result.shape, lowering.num_tiles, unsplit=[axis])
-        wanted = []
-        for x in op.inputs:
-            axes = [whole(x.shape[axis]) if at == axis else interval for at, interval in enumerate(layout.axes())]
-            lanes = layout.with_axes(resized(result.shape, axis, x.shape[axis]), axes)
-            wanted.append((lowering.place(x), broadcast_need(lanes, x.shape)))
-        # A worker takes a lane at a time, and issues an instruction once in each round of the workers.
-        rounds = ceil_div(layout.elements // result.shape[axis], workers)
-        cycles = _START_CYCLES + rounds * (steps(op) * _SLOTS_PER_STEP * workers)
-        operands = lowering.fetch(*wanted)
-        return lowering.compute(op_type, lambda _, *pieces: kernel(op, *pieces), operands, layout, result.dtype, cycles)
+        return _lower(lowering, op, kernel, steps(op), may_cut)
 
     register(op_type, OpDefinition(infer, kernel, lower, gradient=gradient))
 
@@ -79,41 +115,49 @@ def _infer_take(op: Op) -> Results:
     return [(resized(op.inputs[0].shape, op.attrs["axis"], _length(op, 1)), op.inputs[0].dtype)]
 
 
+def _take(op: Op, x: np.ndarray, indices: np.ndarray, start: int | None = None) -> np.ndarray:
+    axis, positions = op.attrs["axis"], _positions(op, indices)
+    if start is None:
+        return np.take_along_axis(x, positions, axis)
+    is_here = (positions >= start) & (positions < start + x.shape[axis])
+    return np.where(is_here, np.take_along_axis(x, (positions - start) * is_here, axis), x.dtype.type(0))
+
+
 def _take_gradient(b: Builder, op: Op, gradient: Tensor, _: int) -> Tensor:
     x, indices = op.inputs
     return b.op("PutAlong", b.full(x.shape, 0, gradient.dtype), indices, gradient, reduction="add", **op.attrs)
 
 
 # TakeAlong(x, indices) is NumPy's take_along_axis.
-_lane_op(
-    "TakeAlong",
-    _infer_take,
-    lambda op, x, indices: np.take_along_axis(x, _positions(op, indices), op.attrs["axis"]),
-    lambda op: _length(op, 1),
-    _take_gradient,
-)
+_lane_op("TakeAlong", _infer_take, _take, lambda op: _length(op, 1), _take_gradient, may_cut=True)
 
-REDUCTIONS: dict[str, np.ufunc | None] = {
+_REDUCTIONS: dict[str, np.ufunc | None] = {
     "none": None, "add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum
 }  # fmt: skip
 
 
 def _infer_put(op: Op) -> Results:
     _check_lanes(op)
-    if op.attrs["reduction"] not in REDUCTIONS:
-        raise ValueError(f"{op.attrs['reduction']!r} is not one of the reductions {list(REDUCTIONS)}.")
+    if op.attrs["reduction"] not in _REDUCTIONS:
+        raise ValueError(f"{op.attrs['reduction']!r} is not one of the reductions {list(_REDUCTIONS)}.")
     return like_input(op)
 
 
-def _put(op: Op, x: np.ndarray, indices: np.ndarray, updates: np.ndarray) -> np.ndarray:
-    places = list(np.indices(updates.shape, sparse=True))
-    places[op.attrs["axis"]] = _positions(op, indices)
+def _put(op: Op, x: np.ndarray, indices: np.ndarray, updates: np.ndarray, start: int | None = None) -> np.ndarray:
+    if not updates.size:
+        return x
+    axis, places = op.attrs["axis"], list(np.indices(updates.shape, sparse=True))
+    places[axis] = _positions(op, indices) - (start or 0)
     # On flat arrays, the last of several writes wins, and ufunc.at takes its fast path.
-    result, flat = x.flatten(), np.ravel_multi_index(tuple(places), x.shape).ravel() if updates.size else []
-    if combine := REDUCTIONS[op.attrs["reduction"]]:
-        combine.at(result, flat, updates.ravel())
+    result, flat = x.flatten(), np.ravel_multi_index(tuple(places), x.shape, "clip")
+    is_here = (
+        ... if start is None else np.broadcast_to((places[axis] >= 0) & (places[axis] < x.shape[axis]), flat.shape)
+    )
+    flat, updates = flat[is_here].ravel(), updates[is_here].ravel()
+    if combine := _REDUCTIONS[op.attrs["reduction"]]:
+        combine.at(result, flat, updates)
     else:
-        result[flat] = updates.ravel()
+        result[flat] = updates
     return result.reshape(x.shape)
 
 
@@ -141,14 +185,14 @@ def _put_gradient(b: Builder, op: Op, gradient: Tensor, index: int) -> Tensor:
         is_only_zero = b.op("Equal", take(put(b.full(x.shape, 0, x.dtype), zeros, "add")), zeros)
         return b.op("Where", is_only_zero, b.div(take(put(b.mul(gradient, x), safe, "mul")), safe), 0)
     if index:
-        return sum_to_shape(b, take(gradient), updates.shape)
+        return take(gradient)
     if reduction == "add":
         return gradient
     return put(gradient, updates if reduction == "mul" else b.full(updates.shape, 0, x.dtype), reduction)
 
 
 # PutAlong(x, indices, updates) gives x with the updates written in, or combined in by `reduction`.
-_lane_op("PutAlong", _infer_put, _put, lambda op: 1.5 * _length(op, 1) + _length(op, 0) / 8, _put_gradient)
+_lane_op("PutAlong", _infer_put, _put, lambda op: 1.5 * _length(op, 1), _put_gradient, may_cut=True)
 
 
 def _top(op: Op, x: np.ndarray) -> np.ndarray:

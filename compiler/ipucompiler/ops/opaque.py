@@ -20,10 +20,18 @@ _CYCLES_PER_ELEMENT = 20
 
 
 def opaque(
-    b: Builder, function: Callable[..., Sequence[np.ndarray]], inputs: Sequence[Tensor], results: Results
+    b: Builder,
+    function: Callable[..., Sequence[np.ndarray]],
+    inputs: Sequence[Tensor],
+    results: Results,
+    steps: int = 0,
 ) -> list[Tensor]:
-    """`function` takes and gives arrays of the types that are declared here, and raises ValueError on bad values."""
-    return b.append("Opaque", inputs, function=function, takes=[x.dtype for x in inputs], gives=results).outputs
+    """`function` takes and gives arrays of the types that are declared here, and raises ValueError on bad values.
+
+    `steps` counts its work, where that is much more than one pass over the elements.
+    """
+    takes = [x.dtype for x in inputs]
+    return b.append("Opaque", inputs, function=function, takes=takes, gives=results, steps=steps).outputs
 
 
 def lower_estimated(lowering: Lowering, op: Op, steps: float = 0) -> list[Placed]:
@@ -55,4 +63,4 @@ def _call(op: Op, *arrays: np.ndarray) -> tuple[np.ndarray, ...]:
     return tuple(np.asarray(x).astype(held_as(tensor.dtype)) for x, tensor in zip(results, op.outputs, strict=True))
 
 
-register("Opaque", OpDefinition(_infer, _call, lower_estimated))
+register("Opaque", OpDefinition(_infer, _call, lambda lowering, op: lower_estimated(lowering, op, op.attrs["steps"])))
