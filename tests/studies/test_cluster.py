@@ -22,7 +22,9 @@ class Cluster:
     def __init__(self, folder):
         self.folder, self.processes = folder, []
         self.scheduler = self.start("scheduler", "--port", "0", "--scheduler-file", "scheduler.json")
-        while not (self.folder / "scheduler.json").exists() or not (text := (self.folder / "scheduler.json").read_text()):
+        while not (self.folder / "scheduler.json").exists() or not (
+            text := (self.folder / "scheduler.json").read_text()
+        ):
             assert self.scheduler.poll() is None
             time.sleep(0.05)
         self.address = json.loads(text)["address"]

@@ -36,7 +36,10 @@ def test_added_and_removed_ops_and_other_devices():
         net.op(last, net.op("Exp", net.input(8, 8)))
         profiles.append(ipusim.compile(net.model(), device).profile())
     difference = diff(*profiles)
-    assert {op.name: (bool(op.before), bool(op.after)) for op in difference.ops}.items() >= {"relu1": (True, False), "tanh1": (False, True)}.items()
+    assert {op.name: (bool(op.before), bool(op.after)) for op in difference.ops}.items() >= {
+        "relu1": (True, False),
+        "tanh1": (False, True),
+    }.items()
     assert difference.settings["device.name"] == ("tiny", "mk1") and difference.tiles_changed is None
 
 

@@ -17,7 +17,9 @@ def test_the_plan_changes_exactly_at_the_proportions_shown():
     device = ipusim.Device.load("mk2", tiles_per_ipu=TILES)
 
     def planned(proportion):
-        [op] = [op for op in ipusim.compile(MODEL, device, memory_proportion=proportion).profile().data["ops"] if op["plan"]]
+        [op] = [
+            op for op in ipusim.compile(MODEL, device, memory_proportion=proportion).profile().data["ops"] if op["plan"]
+        ]
         return f"{op['temp_bytes']:,}", f"{op['plan']['estimated_cycles']:,}", op["plan"]["budget_relaxed"]
 
     assert len(rows) > 3

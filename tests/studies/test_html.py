@@ -114,7 +114,9 @@ def test_the_timeline_adds_up_and_zooms(page, profile):
     page.mouse.down()
     page.mouse.move(*position(page, "#timeline", 0.5 * profile.cycles, 0), steps=4)
     page.mouse.up()
-    assert plotted(page, "#timeline", "layout.xaxis.range") == pytest.approx([0.25 * profile.cycles, 0.5 * profile.cycles], rel=0.02)
+    assert plotted(page, "#timeline", "layout.xaxis.range") == pytest.approx(
+        [0.25 * profile.cycles, 0.5 * profile.cycles], rel=0.02
+    )
     page.click("#whole-run")
     assert plotted(page, "#timeline", "layout.xaxis.range") == [0, profile.cycles]
     page.click("#find-op")
@@ -125,7 +127,9 @@ def test_the_timeline_adds_up_and_zooms(page, profile):
 def test_the_table_sorts_searches_and_shows_plans(page, profile):
     ops = {op["name"]: op for op in profile.data["ops"]}
     page.click("#ops th >> text=Cycles")
-    assert [int(cell.replace(",", "")) for cell in column(page, "#ops", 4)] == sorted(op["cycles"] for op in ops.values())
+    assert [int(cell.replace(",", "")) for cell in column(page, "#ops", 4)] == sorted(
+        op["cycles"] for op in ops.values()
+    )
     page.click("#ops th >> text='Op'")
     assert column(page, "#ops", 1) == sorted(ops)
     page.fill("#search", "MATMUL fc0")
@@ -142,7 +146,9 @@ def test_the_table_sorts_searches_and_shows_plans(page, profile):
 
 
 def test_bert_large_on_16_ipus(browser, tmp_path):
-    profile = ipusim.compile("bert-large", ipusim.Device.load("mk2", num_ipus=16), pipeline=True, iterations=32).profile()
+    profile = ipusim.compile(
+        "bert-large", ipusim.Device.load("mk2", num_ipus=16), pipeline=True, iterations=32
+    ).profile()
     profile.save_html(path := tmp_path / "bert.html")
     assert path.stat().st_size < 15e6
     with opened(browser, path) as page:
@@ -150,7 +156,9 @@ def test_bert_large_on_16_ipus(browser, tmp_path):
         expect(page.locator("#proportion")).to_have_attribute("max", "10")
         expect(page.locator("#ipus button")).to_have_count(16)
         page.click("#ipus button >> nth=11")
-        assert [kib * 1024 for row in plotted(page, "#chip", "data[0].z") for kib in row] == profile.data["memory"]["tile_bytes"][11]
+        assert [kib * 1024 for row in plotted(page, "#chip", "data[0].z") for kib in row] == profile.data["memory"][
+            "tile_bytes"
+        ][11]
         assert plotted(page, "#stages", "data[0].y") == [stage["cycles"] for stage in profile.data["system"]["stages"]]
         assert {lane for trace in plotted(page, "#timeline", "data") for lane in trace["y"]} >= set(range(16))
         page.click("text=Show more")
@@ -159,12 +167,17 @@ def test_bert_large_on_16_ipus(browser, tmp_path):
 
 def test_training_that_does_not_fit(browser, tmp_path):
     path = tmp_path / "report.html"
-    assert ipusim_command("run", "mlp", "--tiles-per-ipu", 48, "--train", "adam", "--dim", "batch=2048", "--html", path).status == 3
+    assert (
+        ipusim_command(
+            "run", "mlp", "--tiles-per-ipu", 48, "--train", "adam", "--dim", "batch=2048", "--html", path
+        ).status
+        == 3
+    )
     with opened(browser, path) as page:
         drawn(page, 0.6)
         expect(page.locator("#verdict")).to_have_text("does not fit")
         expect(page.locator("#remedies")).to_contain_text("--dim batch=")
-        assert plotted(page, "#chip", "data[1].x")
+        expect(page.locator("#tile-breakdown .over")).to_be_visible()
         expect(page.locator("#phases")).to_contain_text("backward")
         page.select_option("#phase", "backward")
         assert {name.split()[-1] for name in column(page, "#ops", 1)} == {"(backward)"}
@@ -193,7 +206,9 @@ def test_names_stay_text(browser, tmp_path):
 
 
 def test_a_notebook_shows_the_report_in_a_frame(browser, profile, tmp_path):
-    (path := tmp_path / "notebook.html").write_text(f"<!doctype html><meta charset=utf-8>{profile._repr_html_()}", "utf-8")
+    (path := tmp_path / "notebook.html").write_text(
+        f"<!doctype html><meta charset=utf-8>{profile._repr_html_()}", "utf-8"
+    )
     with opened(browser, path) as page:
         expect(page.frame_locator("iframe").locator("body")).to_have_attribute("data-proportion", "0.6")
 
@@ -208,7 +223,9 @@ def test_a_stored_profile_says_how_to_get_a_report(profile, tmp_path):
 
 def test_the_sweep_page(browser, tmp_path):
     grid = "--dim", "batch=0,1,4,64", "--memory-proportion", "0.1,0.6"
-    ipusim_command("sweep", "matmul:256x512x384", "--tiles-per-ipu", 16, *grid, "--html", path := tmp_path / "sweep.html")
+    ipusim_command(
+        "sweep", "matmul:256x512x384", "--tiles-per-ipu", 16, *grid, "--html", path := tmp_path / "sweep.html"
+    )
     with opened(browser, path) as page:
         assert [trace["x"] for trace in plotted(page, "#throughput", "data")[:-1]] == [[0.1, 0.6]] * 3
         page.select_option("#x-axis", label="batch")
@@ -220,6 +237,11 @@ def test_the_sweep_page(browser, tmp_path):
 
 
 def test_merging_keeps_totals_and_gaps():
-    pieces = [Piece(0, 2, "compute", "a"), Piece(2, 3, "sync", "a"), Piece(5, 4, "compute", "b"), Piece(20, 1, "sync", "c")]
+    pieces = [
+        Piece(0, 2, "compute", "a"),
+        Piece(2, 3, "sync", "a"),
+        Piece(5, 4, "compute", "b"),
+        Piece(20, 1, "sync", "c"),
+    ]
     assert list(merged(pieces, 1)) == pieces
     assert list(merged(pieces, 8)) == [Piece(0, 6, "compute", "a"), Piece(6, 3, "sync", "a"), pieces[3]]

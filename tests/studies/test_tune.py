@@ -27,10 +27,10 @@ def best_single_cycles(model, device, proportions, **options):
     return min((profile.cycles for profile in profiles if profile.fits), default=None)
 
 
-def squeezed(model, share, **options):
-    """A Mk2 with this share of the memory that the model's fastest plans take."""
-    needed = ipusim.compile(model, memory_proportion=1.0, **options).profile().max_tile_bytes
-    return ipusim.Device.load("mk2", tile_bytes=int(share * needed))
+def squeezed(model, proportion, **options):
+    """A Mk2 with just the memory for the plans that this proportion gives on a whole one."""
+    needed = ipusim.compile(model, memory_proportion=proportion, **options).profile().max_tile_bytes
+    return ipusim.Device.load("mk2", tile_bytes=int(1.02 * needed))
 
 
 @pytest.mark.parametrize(
@@ -44,25 +44,29 @@ def squeezed(model, share, **options):
     ],
 )
 def test_never_slower_than_the_best_single_proportion(model, options):
-    device = squeezed(model, 0.93, **options)
+    device = squeezed(model, 0.15, **options)
     tuned = ipusim.tune(model, device, **options)
     # Off the grid that tune itself tries.
-    single = best_single_cycles(model, device, np.arange(0.07, 1, 0.13).tolist(), **options)
+    single = best_single_cycles(model, device, np.arange(0.16, 1, 0.17).tolist(), **options)
     assert single is not None
     assert tuned.profile.fits and tuned.profile.cycles <= single
 
 
 def test_beats_every_single_proportion_on_resnet50():
     options = {"dims": {"batch": 16}}
-    device = squeezed("resnet50", 0.72, **options)
+    device = squeezed("resnet50", 0.2, **options)
     tuned = ipusim.tune("resnet50", device, **options)
-    single = best_single_cycles("resnet50", device, [p / 20 for p in range(2, 21)], **options)
+    single = best_single_cycles("resnet50", device, [p / 20 for p in range(4, 21)], **options)
     assert tuned.profile.fits
     assert single is None or tuned.profile.cycles < single
 
 
 def test_small_graphs_come_within_two_percent_of_exhaustive_search():
-    cases = ((chain(seed), tiles, share) for seed in itertools.count() for tiles, share in [((4, 8, 16)[seed % 3], (0.7, 0.8, 0.9)[seed // 3 % 3])])
+    cases = (
+        (chain(seed), tiles, share)
+        for seed in itertools.count()
+        for tiles, share in [((4, 8, 16)[seed % 3], (0.7, 0.8, 0.9)[seed // 3 % 3])]
+    )
     devices = ((model, tight_device(model, tiles, share)) for model, tiles, share in cases)
     gains = 0
     for model, device in itertools.islice((case for case in devices if 10 < len(combinations(*case)) < 200), 10):
@@ -75,10 +79,14 @@ def test_small_graphs_come_within_two_percent_of_exhaustive_search():
 def test_it_picks_the_batch_size_with_the_most_samples_a_second():
     sizes, device = [1, 4, 12, 16, 64], ipusim.Device.load("mk2", tiles_per_ipu=16)
     tuned = ipusim.tune("matmul:256x512x384", device, dims={"batch": sizes})
-    rows = ipusim.sweep("matmul:256x512x384", device, dims={"batch": sizes}, memory_proportion=[0.1, 0.3, 0.6, 1.0], workers=1)
+    rows = ipusim.sweep(
+        "matmul:256x512x384", device, dims={"batch": sizes}, memory_proportion=[0.1, 0.3, 0.6, 1.0], workers=1
+    )
     assert not any(row["fits"] for row in rows if row["batch"] == 64)
     assert tuned.profile.fits
-    assert tuned.chosen["batch"] / tuned.profile.seconds >= max(row["samples_per_second"] for row in rows if row["fits"])
+    assert tuned.chosen["batch"] / tuned.profile.seconds >= max(
+        row["samples_per_second"] for row in rows if row["fits"]
+    )
 
 
 def deep_net(layers, rows, width):
@@ -91,7 +99,9 @@ def deep_net(layers, rows, width):
 
 def test_it_recomputes_only_when_that_is_what_fits():
     model, options = deep_net(25, 2048, 16), {"train": "sgd"}
-    plain, lean = (ipusim.compile(model, "tiny", recompute=on, **options).profile().max_tile_bytes for on in (False, True))
+    plain, lean = (
+        ipusim.compile(model, "tiny", recompute=on, **options).profile().max_tile_bytes for on in (False, True)
+    )
     for tile_bytes, recompute in (2 * plain, False), ((plain + 3 * lean) // 4, True):
         tuned = ipusim.tune(model, "tiny", figures={"tile_bytes": tile_bytes}, recompute=[False, True], **options)
         assert tuned.profile.fits and tuned.chosen == {"recompute": recompute}
@@ -103,7 +113,10 @@ def test_it_moves_bad_cuts_to_the_best_ones():
     model, device = deep_net(6, 64, 64), ipusim.Device.load("tiny", num_ipus=3)
     options = {"pipeline": True, "iterations": 16}
     nodes = [node.name for node in flowing_nodes(ipusim.compile(model, "tiny").graph)]
-    by_cuts = {cuts: ipusim.compile(model, device, cuts=cuts, **options).profile().cycles for cuts in itertools.combinations(nodes[1:], 2)}
+    by_cuts = {
+        cuts: ipusim.compile(model, device, cuts=cuts, **options).profile().cycles
+        for cuts in itertools.combinations(nodes[1:], 2)
+    }
     worst = max(by_cuts, key=by_cuts.get)
     assert ipusim.tune(model, device, cuts=worst, **options).options["cuts"] == worst
     tuned = ipusim.tune(model, device, cuts=worst, move_cuts=True, **options)
@@ -115,12 +128,12 @@ def test_it_moves_bad_cuts_to_the_best_ones():
 @pytest.fixture(scope="module")
 def uneven():
     """A small graph on which the ops need different proportions."""
-    for seed in itertools.count():
+    for seed in range(100):
         model = chain(seed)
         tuned = ipusim.tune(model, tight_device(model, 8, 0.7))
         if tuned.profile.fits and len(tuned.options["memory_proportion"]) > 1:
             return model, tuned
-    return None
+    return pytest.fail("no graph needs a proportion for each op")
 
 
 def test_run_replays_saved_settings_from_any_folder(uneven, tmp_path, monkeypatch):

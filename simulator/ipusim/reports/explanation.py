@@ -32,7 +32,7 @@ def explain(executable: Executable, op_name: str | None = None) -> RenderableTyp
     profile, by_name = executable.profile(), planned_ops(executable.graph)
     parts: list[RenderableType] = [text(profile.diagnosis()), ""]
     if not profile.fits:
-        parts += [*_remedies(remedies(executable)), ""]
+        parts += [*_remedies(remedies(profile)), ""]
     if not by_name:
         return Group(*parts, "No op has a plan to choose, so the memory proportion has no effect on this model.")
     ops = [op for named in by_name.values() for op in named]

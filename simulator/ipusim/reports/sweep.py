@@ -116,7 +116,7 @@ def save_plot(rows: list[Row], title: str, capacity: int | None, path: str | os.
             axes.set(xlabel=printable(words.kind(curves.x_label)), ylabel=label)
             axes.grid(alpha=0.3)
             for at, (name, line) in enumerate(curves.lines.items()):
-                colour = matplotlib.colormaps["viridis"](0.9 * at / max(len(curves.lines) - 1, 1))
+                colour = matplotlib.colormaps["viridis"](0.78 * at / max(len(curves.lines) - 1, 1))
                 xs, ys = [row[curves.x_label] for row in line], [row[column] / unit for row in line]
                 axes.plot(xs, ys, color=colour, label=printable(name) if unit == 1 else None)
                 for fits, marker in (True, "o"), (False, "x"):
@@ -126,7 +126,7 @@ def save_plot(rows: list[Row], title: str, capacity: int | None, path: str | os.
                 axes.plot(winner[curves.x_label], winner[column] / unit, "*", color="#D55E00", markersize=16)
             if capacity and unit > 1:
                 axes.axhline(capacity / unit, color="black", linestyle="--", label="tile memory")
-            axes.set_ylim(bottom=0)
+            axes.set_ylim(0, 1.04 * axes.get_ylim()[1])
         if len(curves.lines) <= _LINES_NAMED and (capacity or len(curves.lines) > 1):
             figure.legend(loc="outside right center", frameon=False)
         with files.replacing(path) as stream:

@@ -9,13 +9,13 @@ from rich.console import Group, RenderableType
 from ipusim.profile import Profile
 from ipusim.reports import words
 from ipusim.reports.tables import table, text, verdict
-from ipusim.studies.measures import batch_size
+from ipusim.studies.measures import samples_per_second
 from ipusim.studies.tune import Tuned
 
 
 def report(tuned: Tuned) -> RenderableType:
     def row(label: str, profile: Profile) -> list[Any]:
-        rate = words.rate(profile.micro_batches_per_second * batch_size(tuned.executable))
+        rate = words.rate(samples_per_second(profile))
         return [label, f"{profile.cycles:,}", rate, words.size(profile.max_tile_bytes), verdict(profile.fits)]
 
     default, exceptions = _proportions(tuned)

@@ -33,7 +33,7 @@ def evaluate(model: Source | None, task: Task) -> dict[str, Row]:
     rows = {}
     for key, setup in task.items():
         try:
-            rows[key] = results(setup.compile(model or _worker_model))
+            rows[key] = results(setup.compile(model or _worker_model).profile())
         except Error as error:
             rows[key] = failure(str(error))
         except Exception as error:  # Even a fault of ours must cost one row, and not the whole sweep.

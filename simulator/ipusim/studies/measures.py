@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ipusim.executable import Executable
 from ipusim.profile import Profile
 
 Row = dict[str, Any]
@@ -11,33 +10,29 @@ Row = dict[str, Any]
 RESULTS = ("cycles", "seconds", "micro_batches_per_second", "samples_per_second", "max_tile_bytes", "fits", "error")
 
 
-def bound_dims(executable: Executable) -> Mapping[str, int]:
-    return {**executable.model.default_dims, **executable.options.dims}
+def bound_dims(profile: Profile) -> Mapping[str, int]:
+    assert profile.model and profile.program
+    return {**profile.model.default_dims, **profile.program.options.dims}
 
 
-def batch_size(executable: Executable) -> int:
-    """A bound dimension with "batch" in its name, or else the first axis of the first input."""
-    named = (size for name, size in bound_dims(executable).items() if "batch" in name.lower())
-    leading = (tensor.shape[0] for tensor in executable.inputs.values() if tensor.shape)
-    return next(named, None) or next(leading, 1)
-
-
-def samples_per_second(executable: Executable) -> float:
-    return executable.profile().micro_batches_per_second * batch_size(executable)
+def samples_per_second(profile: Profile) -> float:
+    """The batch size is a bound dimension with "batch" in its name, or else the first axis of the first input."""
+    named = (size for name, size in bound_dims(profile).items() if "batch" in name.lower())
+    leading = (shape[0] for shape in profile.data["inputs"].values() if shape)
+    return profile.micro_batches_per_second * (next(named, None) or next(leading, 1))
 
 
 def excess_bytes(profile: Profile) -> int:
-    """What the worst tile lacks. At least 1 for a model that does not fit, as when streaming memory is what it lacks."""
+    """What the worst tile lacks. At least 1 if the model does not fit, as when it overflows streaming memory."""
     return max(profile.max_tile_bytes - profile.data["device"]["tile_bytes"], int(not profile.fits))
 
 
-def results(executable: Executable) -> Row:
-    profile = executable.profile()
+def results(profile: Profile) -> Row:
     return {
         "cycles": profile.cycles,
         "seconds": profile.seconds,
         "micro_batches_per_second": profile.micro_batches_per_second,
-        "samples_per_second": samples_per_second(executable),
+        "samples_per_second": samples_per_second(profile),
         "max_tile_bytes": profile.max_tile_bytes,
         "fits": profile.fits,
         "error": None,

@@ -2,14 +2,15 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from fractions import Fraction
 
 from ipucompiler.graph import Graph, Op
 from ipucompiler.planner.plan import Plan
 from ipucompiler.planner.problem import Problem
-from ipucompiler.planner.search import frontier
+from ipucompiler.planner.search import choose, frontier
+from ipucompiler.program import Program
 from ipucompiler.target import Device
 
 
@@ -20,6 +21,13 @@ def planned_ops(graph: Graph) -> dict[str, list[Op]]:
         if op.plan:
             by_name[op.name].append(op)
     return dict(by_name)
+
+
+def effect_of(proportion: float, program: Program) -> Hashable:
+    """Two default proportions with the same effect compile to the same program."""
+    problems = dict.fromkeys(op.plan.plan.problem for op in program.graph.all_ops() if op.plan)
+    choices = (choose(problem, program.device, proportion) for problem in problems)
+    return tuple((choice.plan, choice.budget_relaxed) for choice in choices)
 
 
 def least_proportion(temp_bytes: int, device: Device) -> float:

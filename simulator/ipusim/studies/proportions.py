@@ -30,10 +30,9 @@ _LOW_PROPORTION_STEPS = 10_000
 _JOINT_STEPS = 20_000
 _LONE_STEPS = 8_000
 _JOINT_ROUNDS = 4
-_LEADERS = 3
-_WORTH_TRYING = 0.1
+_MOST_EXPLORED = 12
+_WORTH_TRYING = 0.2
 """A lone move is tried unless it is predicted to lose more than this share of the op's cycles."""
-
 
 
 Cuts = tuple[str, ...] | None
@@ -62,7 +61,9 @@ class Trial:
 
 
 class ProportionSearch:
-    def __init__(self, model: ModelSource | Model, setup: Setup) -> None:
+    def __init__(self, model: ModelSource | Model, setup: Setup, patience: float = 0.1) -> None:
+        """Single proportions are tried until one is slower than the best that fits by the share `patience`."""
+        self.patience = patience
         self.start = setup.compile(model)
         self.setup, self.device = Setup(self.start.device, options=setup.options), self.start.program.device
         self.ops = planned_ops(self.start.graph)
@@ -94,7 +95,7 @@ class ProportionSearch:
                 break
             trial = tried[proportion] = self.attempt({"default": proportion}, self.start.options.cuts)
             fastest = min((other.cycles for other in tried.values() if other.fits), default=None)
-            if fastest and trial.cycles > 1.1 * fastest:
+            if fastest and trial.cycles > (1 + self.patience) * fastest:
                 break
         return min(tried.items(), key=lambda entry: (entry[1].rank, abs(entry[0] - DEFAULT_PROPORTION)))
 
@@ -178,25 +179,25 @@ class ProportionSearch:
             involved = {*overflowing, *(name for cost in overflowing.values() for name in cost.held_bytes)}
             if all(trial.plans[name] == safe.plans[name] for name in involved):
                 return
-            trial = self.attempt({**trial.proportions, **{name: safe.proportions[name] for name in involved}}, trial.cuts)
+            trial = self.attempt(
+                {**trial.proportions, **{name: safe.proportions[name] for name in involved}}, trial.cuts
+            )
 
     def _move_alone(self) -> None:
-        limit = self.steps + _LONE_STEPS
-        while self.steps < limit:
-            leaders = self._leaders()
-            for trial, name, choice in ((trial, *move) for trial in leaders for move in self._lone_moves(trial)):
+        """Climbs from the best trial. When that is exhausted, the runners-up follow for as long as the work allows."""
+        limit, explored = self.steps + _LONE_STEPS, set()
+        while self.steps < limit and len(explored) < min(len(self.trials), _MOST_EXPLORED):
+            trial = min((x for x in self.trials.values() if x not in explored), key=lambda x: x.rank)
+            best = self.best
+            for name, choice in self._lone_moves(trial):
                 moved = self._move(trial, {name: choice})
-                if not moved.fits and moved.cycles < self.best.cycles:
+                if not moved.fits and moved.cycles < best.cycles:
                     # The move pays, if the ops that it crowds can give way.
                     self.move_all(moved, held=name)
-                if self.steps >= limit or self.best is not leaders[0]:
+                if self.steps >= limit or self.best is not best:
                     break
             else:
-                if self._leaders() == leaders:
-                    return
-
-    def _leaders(self) -> list[Trial]:
-        return sorted(self.trials.values(), key=lambda trial: trial.rank)[:_LEADERS]
+                explored.add(trial)
 
     def _lone_moves(self, trial: Trial) -> list[tuple[str, int]]:
         """The most promising first."""
@@ -204,7 +205,9 @@ class ProportionSearch:
         moves = [
             (overflow, cycles, name, choice)
             for name, cost in trial.costs.items()
-            for choice, (overflow, cycles) in enumerate(zip(forecast.overflow(name), forecast.cycles[name], strict=True))
+            for choice, (overflow, cycles) in enumerate(
+                zip(forecast.overflow(name), forecast.cycles[name], strict=True)
+            )
             if choice != forecast.current[name] and (not trial.fits or cycles < _WORTH_TRYING * cost.cycles)
         ]
         return [(name, choice) for _, _, name, choice in sorted(moves)]

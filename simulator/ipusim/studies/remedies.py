@@ -6,8 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from ipucompiler.errors import Error
-from ipucompiler.importer.model_files import Model
-from ipusim.executable import Executable
+from ipusim.profile import Profile
 from ipusim.studies.measures import Row, bound_dims, failure, results
 from ipusim.studies.proportions import ProportionSearch
 from ipusim.studies.settings import Setup
@@ -29,28 +28,29 @@ class Remedy:
         return self.row["fits"]
 
 
-def remedies(executable: Executable) -> list[Remedy]:
+def remedies(profile: Profile) -> list[Remedy]:
     """Every change that was tried: first those that fit, the fastest at the top; then those that do not."""
-    start = Remedy("", "", Setup.of(executable.program), results(executable))
-    trials = _Trials(executable)
-    found = [*trials.proportions(start), *trials.formats(start), *trials.sizes(start)]
+    trials = _Trials(profile)
+    start = Remedy("", "", Setup.of(trials.program), results(profile))
+    formats = list(trials.formats(start))
+    found = [*trials.proportions(start), *formats, *trials.sizes(start)]
     if not any(remedy.fits for remedy in found):
         # Try the other changes on top of the number format that helps most.
-        for leanest in sorted(trials.formats(start), key=lambda remedy: remedy.row["max_tile_bytes"] or 1e30)[:1]:
+        for leanest in sorted((x for x in formats if not x.row["error"]), key=lambda x: x.row["max_tile_bytes"])[:1]:
             found += [*trials.proportions(leanest), *trials.sizes(leanest)]
     possible = [remedy for remedy in found if not remedy.row["error"]]
     return sorted(possible, key=lambda x: (0, -x.row["samples_per_second"]) if x.fits else (1, x.row["max_tile_bytes"]))
 
 
 class _Trials:
-    def __init__(self, executable: Executable) -> None:
-        self.model: Model = executable.model
-        self.executable = executable
-        self.options = executable.options
+    def __init__(self, profile: Profile) -> None:
+        assert profile.model and profile.program
+        self.model, self.program, self.options = profile.model, profile.program, profile.program.options
+        self.dims = bound_dims(profile)
 
     def _check(self, before: Remedy, change: str, flags: str, setup: Setup) -> Remedy:
         try:
-            row = results(setup.compile(self.model))
+            row = results(setup.compile(self.model).profile())
         except Error as error:
             row = failure(str(error))
         both_flags = f"{before.flags} {flags}".strip() if flags else ""
@@ -60,7 +60,7 @@ class _Trials:
         return self._check(before, change, flags, before.setup.updated(Setup(options=options)))
 
     def proportions(self, before: Remedy) -> Iterator[Remedy]:
-        search = ProportionSearch(self.model, before.setup)
+        search = ProportionSearch(self.model, before.setup, patience=0)
         proportion, _ = search.best_single
         flags = f"--memory-proportion {proportion:g}"
         single = self._option(before, "another proportion", flags, memory_proportion={"default": proportion})
@@ -70,7 +70,7 @@ class _Trials:
             yield self._check(before, "a proportion for each op", "", tuned)
 
     def formats(self, before: Remedy) -> Iterator[Remedy]:
-        problems = [op.plan.plan.problem for op in self.executable.graph.all_ops() if op.plan]
+        problems = [op.plan.plan.problem for op in self.program.graph.all_ops() if op.plan]
         if self.options.precision not in ("fp16", "fp8"):
             half = self._option(before, "half precision", "--precision fp16", precision="fp16")
             if half.row["max_tile_bytes"] != before.row["max_tile_bytes"]:
@@ -84,7 +84,7 @@ class _Trials:
     def sizes(self, before: Remedy) -> Iterator[Remedy]:
         if self.options.train and not self.options.recompute:
             yield self._option(before, "recomputation", "--recompute", recompute=True)
-        for name, size in [entry for entry in bound_dims(self.executable).items() if entry[1] > 1][:_MOST_DIMS]:
+        for name, size in [entry for entry in self.dims.items() if entry[1] > 1][:_MOST_DIMS]:
             yield self._smaller(before, name, size)
         yield from self._more_ipus(before)
 
@@ -101,7 +101,7 @@ class _Trials:
 
     def _more_ipus(self, before: Remedy) -> Iterator[Remedy]:
         """Doubles the count until the model fits, or until that stops helping."""
-        count, last = self.executable.device.num_ipus, before
+        count, last = self.program.device.num_ipus, before
         while not last.fits and (count := 2 * count) <= _MOST_IPUS * self.options.replicas:
             setup = replace(before.setup, figures={"num_ipus": count})
             more = self._check(before, "more IPUs", f"--num-ipus {count}", setup)

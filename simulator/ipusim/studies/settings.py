@@ -122,7 +122,8 @@ def _is_built_in(name: str) -> bool:
     return name.lower() in device_files.built_in_names()
 
 
-def _without_gaps(table: dict[str, Any]) -> dict[str, Any]:
+def _without_gaps(value: Any) -> Any:
     """TOML has no null, and an empty table says nothing."""
-    kept = {key: value for key, value in table.items() if value is not None and value != {}}
-    return {key: _without_gaps(value) if isinstance(value, dict) else value for key, value in kept.items()}
+    if isinstance(value, dict):
+        return {key: _without_gaps(entry) for key, entry in value.items() if entry not in (None, {})}
+    return list(map(_without_gaps, value)) if isinstance(value, list) else value

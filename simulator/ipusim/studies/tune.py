@@ -46,7 +46,7 @@ class Tuned:
 
     @property
     def rank(self) -> tuple[int, float]:
-        return excess_bytes(self.profile), -samples_per_second(self.executable)
+        return excess_bytes(self.profile), -samples_per_second(self.profile)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a file for `ipusim run --settings`."""
@@ -57,7 +57,12 @@ class Tuned:
 
 
 def tune(
-    model: ModelSource | Model, device: Any = None, *, figures: Mapping[str, Any] | None = None, move_cuts: bool = False, **options: Any
+    model: ModelSource | Model,
+    device: Any = None,
+    *,
+    figures: Mapping[str, Any] | None = None,
+    move_cuts: bool = False,
+    **options: Any,
 ) -> Tuned:
     """The settings with the most samples a second that fit. As in `sweep`, any setting may be a list to choose from."""
     return tune_grid(model, varied_setup(device, figures, options), Setup(), move_cuts)
@@ -77,14 +82,14 @@ def tune_grid(model: ModelSource | Model, varied: Setup, base: Setup, move_cuts:
     for point in points:
         try:
             unbounded = point.setup.with_options(memory_proportion=1.0)
-            ceilings.append((samples_per_second(unbounded.compile(source)), point))
+            ceilings.append((samples_per_second(unbounded.compile(source).profile()), point))
         except Error as error:
             problems.append(error)
     if not ceilings:
         raise problems[0]
     best, compilations = None, len(points)
     for ceiling, point in sorted(ceilings, key=lambda entry: -entry[0]):
-        if best and best.profile.fits and ceiling * _MOST_GAIN < samples_per_second(best.executable):
+        if best and best.profile.fits and ceiling * _MOST_GAIN < samples_per_second(best.profile):
             break
         tuned = tune_proportions(source, point.setup, move_cuts)
         tuned.chosen = {label: x for label, x in point.settings.items() if any(x != y.settings[label] for y in points)}

@@ -1,8 +1,6 @@
 """Fills the templates in assets/."""
 
-import base64
-import gzip
-import json
+from collections.abc import Hashable, Iterator
 from functools import cache
 from importlib.resources import files
 from typing import Any
@@ -16,6 +14,7 @@ from ipusim.reports import sweep, words
 from ipusim.reports.html.views import Views
 from ipusim.studies.liveness import step_count
 from ipusim.studies.measures import RESULTS, Row, best, results
+from ipusim.studies.plans import effect_of
 from ipusim.studies.remedies import remedies
 from ipusim.studies.settings import Setup
 
@@ -30,23 +29,14 @@ _SLIDER_STEPS = 400_000
 def profile_page(profile: Profile) -> str:
     if profile.program is None or profile.model is None:
         raise Error("a stored profile cannot be drawn. Compile the model again, with --html FILE.")
-    options, setup, views = profile.program.options, Setup.of(profile.program), Views()
+    options, views = profile.program.options, Views()
     compiled_at = options.memory_proportion.get("default", DEFAULT_PROPORTION)
-    stops, size, steps, cures = [], 0, 0, []
-    for proportion in dict.fromkeys((compiled_at, *SLIDER_STOPS)):
-        if size > _SLIDER_BYTES or steps > _SLIDER_STEPS:
-            break
-        scopes = options.memory_proportion | {"default": proportion}
-        executable = setup.with_options(memory_proportion=scopes).compile(profile.model)
-        view = _packed(views.of(executable.profile()))
-        stops.append({"proportion": proportion, **results(executable), "view": view})
-        size, steps = size + len(view), steps + step_count(executable.program)
-        if proportion == compiled_at and not profile.fits:
-            cures = [remedy for remedy in remedies(executable) if remedy.fits]
+    stops = list(_stops(profile, compiled_at, views))
     data = {
         "device": profile.data["device"],
         "compiledAt": compiled_at,
         "stops": sorted(stops, key=lambda stop: stop["proportion"]),
+        "views": views.packed,
         "names": list(views.names),
         "frontiers": views.frontiers,
     }
@@ -54,11 +44,28 @@ def profile_page(profile: Profile) -> str:
         "profile.html",
         data,
         profile=profile.data,
-        remedies=cures,
+        remedies=[] if profile.fits else [remedy for remedy in remedies(profile) if remedy.fits],
         compiled_at=compiled_at,
         best=best(sorted(stops, key=lambda stop: abs(stop["proportion"] - compiled_at))),
         has_exceptions=bool(options.memory_proportion.keys() - {"default"}),
     )
+
+
+def _stops(profile: Profile, compiled_at: float, views: Views) -> Iterator[Row]:
+    """The slider moves the default proportion. Stops that lead to the same plans share one compilation."""
+    program, model = profile.program, profile.model
+    assert program and model
+    by_effect: dict[Hashable, Row] = {}
+    steps = 0
+    for proportion in dict.fromkeys((compiled_at, *SLIDER_STOPS)):
+        if (effect := effect_of(proportion, program)) not in by_effect:
+            if sum(map(len, views.packed)) > _SLIDER_BYTES or steps > _SLIDER_STEPS:
+                return
+            setup = Setup.of(program).updated(Setup(options={"memory_proportion": {"default": proportion}}))
+            shown = profile if proportion == compiled_at else setup.compile(model).profile()
+            by_effect[effect] = results(shown) | {"view": views.add(shown)}
+            steps += step_count(shown.program or program)
+        yield {"proportion": proportion, **by_effect[effect]}
 
 
 def sweep_page(rows: list[Row], model_name: str, tile_bytes: int | None) -> str:
@@ -75,11 +82,6 @@ def sweep_page(rows: list[Row], model_name: str, tile_bytes: int | None) -> str:
     return _render(
         "sweep.html", data, model=model_name, conclusion=sweep.conclusion(rows), fixed=sweep.describe(rows[0], fixed)
     )
-
-
-def _packed(view: dict[str, Any]) -> str:
-    text = json.dumps(view, separators=(",", ":"))
-    return base64.b64encode(gzip.compress(text.encode(), compresslevel=4, mtime=0)).decode()
 
 
 def _render(template: str, data: dict[str, Any], **values: Any) -> str:

@@ -1,5 +1,8 @@
 """The data behind the report's views, for one compilation. Series are columns, which compress well."""
 
+import base64
+import gzip
+import json
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import astuple
@@ -7,11 +10,12 @@ from typing import Any
 
 import numpy as np
 
+from ipucompiler.graph import Op
 from ipucompiler.memory import IpuMemory
-from ipucompiler.planner.plan import Choice
+from ipucompiler.options import Options
 from ipucompiler.planner.problem import Problem
 from ipucompiler.planner.search import frontier
-from ipucompiler.program import Use
+from ipucompiler.program import Program, Use
 from ipucompiler.target import Device
 from ipusim.profile import Profile
 from ipusim.profiler import row_name
@@ -19,6 +23,7 @@ from ipusim.reports import words
 from ipusim.reports.explanation import in_prose
 from ipusim.reports.html.timeline import timeline
 from ipusim.studies.liveness import live_bytes
+from ipusim.studies.measures import samples_per_second
 from ipusim.studies.plans import least_proportion, matrices
 
 _MOST_LIVENESS_POINTS = 1_500
@@ -28,20 +33,26 @@ class Views:
     """Names and frontiers are the same at every stop of the slider, so they are stored once and given by number."""
 
     def __init__(self) -> None:
+        self.packed: list[str] = []
         self.names: dict[str, int] = {}
         self.frontiers: list[list[Any]] = []
         self._frontier_numbers: dict[Problem, int] = {}
 
-    def of(self, profile: Profile) -> dict[str, Any]:
+    def add(self, profile: Profile) -> int:
+        text = json.dumps(self._view(profile), separators=(",", ":"))
+        self.packed.append(base64.b64encode(gzip.compress(text.encode(), compresslevel=4, mtime=0)).decode())
+        return len(self.packed) - 1
+
+    def _view(self, profile: Profile) -> dict[str, Any]:
         program, timing, data = profile.program, profile.timing, profile.data
         assert program and timing
         worst = data["memory"]["worst_tile"]
-        choices = defaultdict(list)
+        planned = defaultdict(list)
         for op in program.graph.all_ops():
             if op.plan:
-                choices[row_name(op), op.ipu].append(op.plan)
+                planned[row_name(op), op.ipu].append(op)
         return {
-            "facts": _facts(data),
+            "facts": _facts(profile),
             "advice": words.advice(data),
             "notes": words.notes(data),
             "cycles": data["cycles"],
@@ -49,7 +60,7 @@ class Views:
             "ipus": [self._memory(memory) for memory in program.memory],
             "system": data["system"] | {"ipus": data["system"]["ipus"][: len(program.trees)]},
             "timeline": timeline(timing, program, self._name),
-            "ops": [self._op(row, choices[row["name"], row["ipu"]], program.device) for row in data["ops"]],
+            "ops": [self._op(row, planned[row["name"], row["ipu"]], program) for row in data["ops"]],
         }
 
     def _name(self, name: str) -> int:
@@ -77,17 +88,16 @@ class Views:
             },
         }
 
-    def _op(self, row: dict[str, Any], choices: Sequence[Choice], device: Device) -> dict[str, Any]:
+    def _op(self, row: dict[str, Any], planned: Sequence[Op], program: Program) -> dict[str, Any]:
         shown = {key: row[key] for key in ("type", "ipu", "phase", "cycles", "temp_bytes", "cycles_by_kind")}
         shown |= {"name": self._name(row["name"]), "plan": words.plan(row)}
-        if row["plan"] and (choice := next((x for x in choices if x.to_dict() == row["plan"]), None)):
-            plan = choice.plan
+        if row["plan"] and (op := next((op for op in planned if op.plan.to_dict() == row["plan"]), None)):
+            plan, device = op.plan.plan, program.device
             shown["choice"] = {
                 "frontier": self._frontier(plan.problem, device),
                 "tempBytes": plan.temp_bytes,
                 "cycles": plan.cycles,
-                "boundBytes": choice.budget_bytes,
-                "proportion": choice.proportion,
+                "ownProportion": _own_proportion(op, program.options),
                 "prose": in_prose(plan, device),
                 "matrices": {name: list(map(astuple, cuts)) for name, cuts in matrices(plan).items()},
             }
@@ -105,13 +115,20 @@ class Views:
         return self._frontier_numbers[problem]
 
 
-def _facts(data: dict[str, Any]) -> list[tuple[str, str, str]]:
+def _own_proportion(op: Op, options: Options) -> float | None:
+    """None for an op that follows the default, and so the slider."""
+    marked = options.model_copy(update={"memory_proportion": options.memory_proportion | {"default": -1}})
+    return proportion if (proportion := marked.proportion_for(op)) > 0 else None
+
+
+def _facts(profile: Profile) -> list[tuple[str, str, str]]:
     """A label, a headline figure and a line beneath it."""
+    data = profile.data
     used, capacity = data["memory"]["max_tile_bytes"], data["device"]["tile_bytes"]
-    count = data["micro_batches"] * data["replicas"]
+    micro_batches = words.rate(profile.micro_batches_per_second)
     return [
         ("Worst tile", words.size(used), f"{used / capacity:.0%} of {words.size(capacity)}"),
         ("Time", words.duration(data["seconds"]), f"{data['cycles']['total']:,} cycles"),
-        ("Micro-batches/s", words.rate(data["micro_batches_per_second"]), f"{count:,} in one run"),
+        ("Samples/s", words.rate(samples_per_second(profile)), f"{micro_batches} micro-batches/s"),
         ("TFLOP/s", f"{data['flops_per_second'] / 1e12:,.3g}", f"{data['share_of_peak']:.0%} of peak"),
     ]

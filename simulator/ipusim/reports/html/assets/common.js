@@ -8,7 +8,7 @@ const KIB = 1024;
 const [BLUE, ORANGE, PURPLE, SKY, GREEN, VERMILION] = ["#0072b2", "#e69f00", "#cc79a7", "#56b4e9", "#009e73", "#d55e00"];
 const [GREY, PALE, INK] = ["#8a939d", "#d5dae0", "#1c2530"];
 const COLOURS = {
-  compute: BLUE, exchange: ORANGE, sync: INK, inter_ipu: PURPLE, host: GREEN, idle: PALE, repeat: GREY, transfer: PURPLE,
+  compute: BLUE, exchange: ORANGE, sync: INK, inter_ipu: PURPLE, host: GREEN, idle: PALE, repeat: "#e6e9ed", transfer: PURPLE,
   weights: BLUE, activations: SKY, temporaries: ORANGE, code_and_state: GREY,
   forward: SKY, backward: VERMILION, update: GREY,
 };
@@ -52,7 +52,7 @@ function limit(along, at, text) {
   return {
     type: "line", [`${across}ref`]: "paper", [`${across}0`]: 0, [`${across}1`]: 1, [`${along}0`]: at, [`${along}1`]: at,
     line: { color: VERMILION, width: 1.5, dash: "dash" },
-    label: { text, textposition: "end", font: { color: "#b84a00", size: 11 }, yanchor: "bottom" },
+    label: { text, textposition: "end", font: { color: "#b84a00", size: 11 }, yanchor: along === "y" ? "bottom" : "top" },
   };
 }
 

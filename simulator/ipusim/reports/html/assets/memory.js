@@ -33,23 +33,26 @@ function drawChip() {
   const columns = Math.ceil(Math.sqrt(tiles.length * 1.43));
   const rows = (values) => Array.from({ length: Math.ceil(tiles.length / columns) },
     (_, row) => Array.from({ length: columns }, (_, column) => values[row * columns + column] ?? null));
-  const places = (chosen) => ({ x: chosen.map((at) => at % columns), y: chosen.map((at) => Math.floor(at / columns)) });
-  const marks = { mode: "markers", hoverinfo: "skip" };
+  // The scale is the tile's capacity, so that colours compare between IPUs and along the slider.
+  const top = Math.max(CAPACITY, ipu.peak[ipu.tile]);
+  const full = Math.min((CAPACITY + 0.5) / top, 1);
+  const within = [[0, "#f1f6fb"], [0.5 * full, "#7db9de"], [0.8 * full, BLUE], [full, "#062f56"]];
+  const beyond = [[full, "#f6a64b"], [1, VERMILION]];
   const gap = tiles.length < 5000 ? 1 : 0;
   const [x, y] = [tile % columns, Math.floor(tile / columns)];
   const hidden = { visible: false, fixedrange: true, constrain: "domain" };
   plot("chip", [
     {
       type: "heatmap", z: rows(ipu.peak.map((bytes) => bytes / KIB)), customdata: rows(tiles), xgap: gap, ygap: gap,
-      colorscale: "Cividis", hoverongaps: false, hovertemplate: "tile %{customdata}: %{z:.1f} KiB<extra></extra>",
+      zmin: 0, zmax: top / KIB, colorscale: [...within, ...(full < 1 ? beyond : [])], hoverongaps: false,
+      hovertemplate: "tile %{customdata}: %{z:.1f} KiB<extra></extra>",
       colorbar: { title: { text: "KiB" }, thickness: 10, outlinewidth: 0, xpad: 2 },
     },
-    { ...marks, ...places(tiles.filter((at) => ipu.peak[at] > CAPACITY)), marker: { symbol: "x-thin", size: 4, line: { width: 1, color: VERMILION } } },
   ], {
     margin: { l: 0, r: 0, t: 2, b: 2 },
     xaxis: { ...hidden, range: [-1, columns] },
     yaxis: { ...hidden, range: [Math.ceil(tiles.length / columns), -1], scaleanchor: "x" },
-    shapes: [{ type: "rect", x0: x - 0.6, x1: x + 0.6, y0: y - 0.6, y1: y + 0.6, line: { color: VERMILION, width: 2.5 } }],
+    shapes: [{ type: "rect", x0: x - 0.6, x1: x + 0.6, y0: y - 0.6, y1: y + 0.6, line: { color: "black", width: 2.5 } }],
   }, (point) => chooseTile(point.y * columns + point.x));
 
   const peak = ipu.peak[tile];

@@ -49,7 +49,7 @@ function matrix(name, cuts) {
   const [height, width] = cuts.map(([, , parts]) => `${100 / Math.min(parts, MOST_PARTS_DRAWN)}%`);
   const share = element("div", { style: `width:${width};height:${height}` });
   const sides = cuts.map(([dims, length, parts], at) =>
-    element("div", { className: "quiet" }, `${at ? "→" : "↓"} ${dims}: ${count(length)} in ${count(parts)}`));
+    element("div", { className: "quiet" }, `${at ? "→" : "↓"} ${dims}: ${count(length)}, ${parts > 1 ? `in ${count(parts)} parts` : "whole"}`));
   const grid = element("div", { className: "matrix", style: `background-size:${width} ${height}` }, share);
   return element("figure", {}, element("b", {}, name), grid, ...sides);
 }
@@ -68,7 +68,8 @@ function drawOp() {
   const [left, right, result] = Object.entries(choice.matrices).map(([name, cuts]) => matrix(name, cuts));
   byId("split").replaceChildren(left, element("span", {}, "×"), right, element("span", {}, "="), result);
   const plans = DATA.frontiers[choice.frontier];
-  const widest = Math.max(plans.at(-1)[0], choice.boundBytes);
+  const proportion = choice.ownProportion ?? DATA.stops[state.stop].proportion;
+  const widest = Math.max(plans.at(-1)[0], proportion * CAPACITY);
   plot("frontier", [
     {
       x: plans.map(([bytes]) => bytes / KIB), y: plans.map(([, cycles]) => cycles), mode: "lines+markers",
@@ -80,7 +81,7 @@ function drawOp() {
   ], {
     xaxis: axis("temporary memory on a tile (KiB)", { range: [0, (1.05 * widest) / KIB] }),
     yaxis: axis("planner's estimate (cycles)", { rangemode: "tozero" }),
-    shapes: [limit("x", choice.boundBytes / KIB, `bound at ${choice.proportion}`)],
+    shapes: [limit("x", (proportion * CAPACITY) / KIB, `bound at ${proportion}`)],
     showlegend: true, legend: { orientation: "h", y: 1, yanchor: "bottom" },
   });
 }

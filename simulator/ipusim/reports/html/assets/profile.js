@@ -45,7 +45,7 @@ function drawCurve(id, value, title, more) {
 
 async function moveTo(stop) {
   byId("proportion").value = state.stop = stop;
-  const view = await unpack(DATA.stops[stop].view);
+  const view = await unpack(DATA.views[DATA.stops[stop].view]);
   if (stop !== state.stop) return;
   state.view = view;
   const phases = [...new Set(view.ops.map((op) => op.phase))];
@@ -55,7 +55,7 @@ async function moveTo(stop) {
   }
   drawSummary();
   drawCurve("time-curve", (one) => 1e3 * one.seconds, "ms a run");
-  drawCurve("memory-curve", (one) => one.max_tile_bytes / KIB, "KiB on the worst tile", { shapes: [limit("y", CAPACITY / KIB, "tile memory")] });
+  drawCurve("memory-curve", (one) => one.max_tile_bytes / KIB, "KiB", { shapes: [limit("y", CAPACITY / KIB, "tile memory")] });
   drawMemory();
   drawSystem();
   drawCycles();

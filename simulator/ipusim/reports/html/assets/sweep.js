@@ -1,7 +1,7 @@
 // One setting runs along the x axis, and each combination of the others is a line.
 
 const MOST_LINES = 60;
-const VIRIDIS = ["#440154", "#482878", "#3e4989", "#31688e", "#26828e", "#1f9e89", "#35b779", "#6ece58", "#b5de2b"];
+const VIRIDIS = ["#440154", "#482878", "#3e4989", "#31688e", "#26828e", "#1f9e89", "#35b779", "#6ece58"];
 
 const points = DATA.rows.map((row) => ({
   settings: row.slice(0, DATA.labels.length),
@@ -25,7 +25,7 @@ function drawLines(id, value, title, more) {
     return {
       name: plain(name), x: line.map(x), y: line.map(value), customdata: line.map((point) => plain(describe(point))),
       mode: crowded ? "markers" : "lines+markers", line: { color, width: 1.5 },
-      marker: { color, size: 7, symbol: line.map(({ fits }) => (fits ? "circle" : "x")) },
+      marker: { color, size: 8, line: { color, width: 2 }, symbol: line.map(({ fits }) => (fits ? "circle" : "x-thin")) },
       hovertemplate: `%{customdata}<br>%{y:,.4~r} ${title}<extra></extra>`,
     };
   });

@@ -26,8 +26,8 @@ function drawSystem() {
     marker: { color: column("stage").map((stage) => (stage === system.slowest_stage.stage ? VERMILION : BLUE)) },
     hovertemplate: "stage %{x} on IPU %{customdata}: %{y:,} cycles<extra></extra>",
   }], {
-    xaxis: axis("pipeline stage", { type: "category", fixedrange: true }),
-    yaxis: axis("cycles a micro-batch", { fixedrange: true }),
+    xaxis: axis("pipeline stage, for one micro-batch", { type: "category", fixedrange: true }),
+    yaxis: axis("cycles", { fixedrange: true }),
   });
 }
 
@@ -35,7 +35,11 @@ function drawTimeline() {
   const { byActivity, merged, lanes: names } = state.view.timeline;
   const lanes = names.length;
   const laneHeight = Math.max(Math.min(64, 420 / lanes), 6);
-  byId("timeline-hint").textContent = "Drag to zoom." + (merged ? " The run is long, so neighbouring steps are merged." : "");
+  byId("timeline-hint").textContent = [
+    "Drag to zoom.",
+    byActivity.repeat && "In the grey stretches a loop goes on as before.",
+    merged && "The run is long, so neighbouring steps are merged.",
+  ].filter(Boolean).join(" ");
   // One thick line for each activity, broken between its spans, draws far faster than a bar for each.
   const traces = Object.entries(byActivity).map(([activity, { lane, start, cycles, op }]) => {
     const [x, y, customdata] = [[], [], []];
