@@ -1,7 +1,7 @@
 """Appends ops to a graph. Converters, passes and gradients are all written with it."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -27,6 +27,8 @@ class Builder:
         self.ipu = 0
         self.stage = 0
         self.phase = Phase.FORWARD
+        self.shared: dict[Hashable, Tensor] = {}
+        """Large constants that many nodes would otherwise each store for themselves."""
 
     def follow(self, op: Op) -> "Builder":
         """Make the next ops count as part of `op`."""

@@ -52,7 +52,7 @@ class Executable:
         self.device = device
         self.options = options
         self._fed: frozenset[str] = frozenset()
-        self._warned = False
+        self._warned = self._is_upper_bound = False
         self._profile: Profile | None = None
         self._runner: Runner | None = None
         importer = Importer(model, options)
@@ -70,6 +70,7 @@ class Executable:
         runner.seed, runner.micro_batches_run = self.random_state
         self._variables.tensors, runner.variables = runner.variables.tensors, self._variables
         self._runner, self._graph, self._fed, self._profile = runner, importer.graph, frozenset(importer.fed), None
+        self._is_upper_bound = bool(importer.specialiser.bounded)
         return runner
 
     @property
@@ -124,7 +125,7 @@ class Executable:
         """Compute the outputs. With `tile_exact`, every tile computes its own share from its own memory."""
         inputs = {} if inputs is None else inputs
         fed = self._defaults.intersection(inputs) if isinstance(inputs, Mapping) else self._fed
-        if self._runner and fed == self._fed:
+        if self._runner and fed == self._fed and not self._is_upper_bound:
             with suppress(ShapeChanged):
                 return self._run(self._runner, inputs, tile_exact)
         observed: dict[int, np.ndarray] = {}
@@ -139,11 +140,10 @@ class Executable:
                 observed[changed.number] = changed.value
 
     def _run(self, runner: Runner, inputs: Mapping[str, Any], tile_exact: bool) -> dict[str, np.ndarray]:
-        outputs = runner.run(inputs, tile_exact)
         if not self._warned and not runner.program.fits:
             self._warned = True
             warnings.warn(self.profile().diagnosis(), DoesNotFitWarning, stacklevel=3)
-        return outputs
+        return runner.run(inputs, tile_exact)
 
     def _specialise(self, inputs: Mapping[str, Any], fed: frozenset[str], observed: Mapping[int, np.ndarray]) -> Runner:
         """Compile for the first micro-batch of these inputs."""

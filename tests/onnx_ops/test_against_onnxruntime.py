@@ -170,6 +170,20 @@ def test_a_loss_over_a_large_vocabulary_is_spread_over_the_tiles():
     assert profile["memory"]["fits"] and not profile["ops"][0]["estimated"]
 
 
+def test_short_time_transform_of_a_flat_signal():
+    net = Net(opset=17)
+    net.op("STFT", net.input(2, 103), np.array(5), net.weight(20), np.array(20))
+    check(net)
+
+
+def test_layers_share_one_causal_mask():
+    net = Net(opset=23)
+    x = net.input(1, 2, 9, 4)
+    for _ in range(3):
+        x = net.op("Attention", x, x, x, is_causal=1)
+    assert len({x for op in check(net).graph.ops for x in op.inputs if x.load and x.size > 1}) == 1
+
+
 def test_quantised_products_with_a_scale_for_each_channel():
     net = Net()
     x, image = (net.feed(net.rng.integers(0, 256, shape, np.uint8)) for shape in ((2, 5, 33), (2, 4, 7, 6)))

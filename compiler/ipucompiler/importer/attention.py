@@ -6,7 +6,7 @@ from functools import reduce
 import numpy as np
 
 from ipucompiler.builder import Builder
-from ipucompiler.formats import BOOL, INDEX
+from ipucompiler.formats import BOOL, INDEX, held_as
 from ipucompiler.graph import Tensor
 from ipucompiler.importer.model_files import dtype_of
 from ipucompiler.importer.nodes import Node, converter
@@ -51,9 +51,21 @@ def soft_capped(b: Builder, scores: Tensor, cap: float | None) -> Tensor:
 
 def within_window(b: Builder, scores: Tensor, first_query: Tensor | int, left: int, right: int) -> list[Tensor]:
     """Masks that let a query see `left` keys before its own position and `right` after it. -1 sets no limit."""
-    queries, keys = b.add(positions_along(b, scores, 2), first_query), positions_along(b, scores, 3)
-    masks = [b.op("GreaterOrEqual", keys, b.sub(queries, left))] if left >= 0 else []
-    return masks + ([b.op("LessOrEqual", keys, b.add(queries, right))] if right >= 0 else [])
+    if max(left, right) < 0:
+        return []
+    if isinstance(first_query, Tensor):
+        ahead = b.sub(positions_along(b, scores, 3), b.add(positions_along(b, scores, 2), first_query))
+        limits = (("GreaterOrEqual", -left, left), ("LessOrEqual", right, right))
+        return [b.op(test, ahead, limit) for test, limit, size in limits if size >= 0]
+    (queries, keys), dtype = scores.shape[2:], scores.dtype
+
+    def load() -> np.ndarray:
+        ahead = np.arange(keys) - np.arange(queries)[:, None] - first_query
+        is_hidden = ((ahead < -left) & (left >= 0)) | ((ahead > right) & (right >= 0))
+        return np.where(is_hidden, -np.inf, 0).astype(held_as(dtype))
+
+    key = ("window", queries, keys, first_query, left, right, dtype)
+    return [b.shared.setdefault(key, b.lazy_constant((queries, keys), dtype, load))]
 
 
 def per_sample(b: Builder, values: Tensor) -> Tensor:

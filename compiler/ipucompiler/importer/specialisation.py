@@ -63,7 +63,7 @@ class Specialiser:
                 self._known[tensor] = self.sample.observed[number]
             return np.array(folding.evaluate(tensor, self._read, self._known))
         if bound is None:
-            names = ", ".join(repr(source.name) for source in sources)
+            names = ", ".join("a random draw" if source is SEED else repr(source.name) for source in sources)
             raise NeedsValues(
                 f"{b.origin} has a shape that depends on the values of {names}, and no upper bound. Run the model"
                 " once before you profile it (--inputs FILE), or make those values constants."
