@@ -39,7 +39,8 @@ class Lowering:
         self.num_tiles = device.tiles_per_ipu
         self.result = Lowered()
         self.steps: list[Step] = []
-        self._ipu = 0
+        self.ipu = 0
+        """Where the tensors that are defined next lie."""
         self._next_free_tile = 0
 
     def lower_graph(self, graph: Graph) -> None:
@@ -53,7 +54,7 @@ class Lowering:
             self.place(tensor)
 
     def _lower_op(self, op: Op) -> None:
-        self.op, self._ipu = op, op.ipu
+        self.op, self.ipu = op, op.ipu
         rule = definition(op).lower
         assert rule, f"{op.type} must be expanded before it is lowered"
         if op.outputs and not any(tensor.size for tensor in op.outputs):
@@ -67,7 +68,7 @@ class Lowering:
 
     def define(self, tensor: Tensor, placed: Placed) -> None:
         self.result.placed[tensor] = placed
-        self.result.ipu_of[tensor] = self._ipu
+        self.result.ipu_of[tensor] = self.ipu
         for buffer in placed.buffers:
             if buffer.use is Use.TEMPORARIES:
                 buffer.name, buffer.use = tensor.name, Use.ACTIVATIONS
@@ -88,7 +89,7 @@ class Lowering:
 
     def _lower_waiting_views(self, tensor: Tensor, layout: Layout | None) -> None:
         """Carry the consumer's wish back through the views to their source, then lower them."""
-        consumer, ipu, views = getattr(self, "op", None), self._ipu, []
+        consumer, ipu, views = getattr(self, "op", None), self.ipu, []
         while not self.is_placed(tensor) and tensor.kind is Kind.INTERMEDIATE and (view := tensor.producer):
             pull_back = definition(view).pull_back
             assert pull_back
@@ -98,12 +99,14 @@ class Lowering:
         self.place(tensor, lambda: layout)
         for view in reversed(views):
             self._lower_op(view)
-        self.op, self._ipu = consumer or views[0], ipu
+        self.op, self.ipu = consumer or views[0], ipu
 
     def _allocate_source(self, tensor: Tensor, layout: Layout | None) -> Placed:
         if tensor.kind is Kind.SEED or (tensor.kind is Kind.CONSTANT and tensor.size == 1):
             return Placed(tensor.dtype, self.linear(tensor, rotate=False), (), immediate=tensor)
         layout = self.linear(tensor) if layout is None else layout.without_empty_boxes()
+        if tensor.off_chip:
+            return Placed(tensor.dtype, layout, ())
         use = Use.ACTIVATIONS if tensor.kind is Kind.STREAM else Use.WEIGHTS
         return self.allocate(tensor.dtype, layout, name=tensor.name, use=use)
 
@@ -178,7 +181,7 @@ class Lowering:
                 writes=[result],
                 codelet=f"{codelet}<{dtype.name}>",
                 kernel=kernel,
-                tile_cycles=np.multiply(cycles, layout.boxes > 0, dtype=np.float32),
+                tile_cycles=np.multiply(cycles + self.device.launch_cycles, layout.boxes > 0, dtype=np.float32),
                 in_place=overwrite is not None,
             )
         )

@@ -92,7 +92,7 @@ class Options(Settings):
         for scope in (*self.memory_proportion, *self.partials):
             if ipu := re.fullmatch(r"IPU(\d+)", scope):
                 if int(ipu[1]) >= num_ipus:
-                    raise Error(f"a setting names {scope}, but the device has {num_ipus} IPU(s).")
+                    raise Error(f"a setting names {scope}, but a replica has {num_ipus} IPU(s).")
             elif scope not in known:
                 raise Error(f"a setting names the op {scope!r}, which the model lacks. {suggest(scope, known)}")
 

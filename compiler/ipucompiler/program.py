@@ -210,6 +210,13 @@ class Branch(Step):
         return self.sides
 
 
+def phases(step: Phase, device: Device) -> Iterator[tuple[str, int]]:
+    """Every tile waits at a sync before an exchange, and each phase lasts as long as its slowest tile."""
+    if isinstance(step, Exchange):
+        yield "sync", device.exchange.sync_cycles
+    yield "exchange" if isinstance(step, Exchange) else "compute", step.cycles
+
+
 def walk(steps: Sequence[Step], times: int = 1, loop_runs: int = 1) -> Iterator[tuple[Step, int]]:
     """Every step of a tree, with the number of times that it is charged."""
     for step in steps:
@@ -235,6 +242,7 @@ class Lowered:
 @dataclass(eq=False)
 class Program:
     device: Device
+    """As the ops see it: without the I/O tiles."""
     options: Options
     graph: Graph
     lowered: Lowered
@@ -244,4 +252,13 @@ class Program:
 
     @property
     def fits(self) -> bool:
-        return all(ipu.peak_bytes.max() <= self.device.tile_bytes for ipu in self.memory)
+        return all(
+            ipu.max_tile_bytes <= self.device.tile_bytes
+            and ipu.streaming_bytes <= self.device.streaming_memory.bytes_per_ipu
+            for ipu in self.memory
+        )
+
+    def ipus_of(self, replica: int) -> range:
+        """The device's numbers for the IPUs that a replica uses."""
+        first = replica * (self.device.num_ipus // self.options.replicas)
+        return range(first, first + len(self.trees))

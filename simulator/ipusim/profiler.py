@@ -1,15 +1,19 @@
 """Gathers what the engine and the memory model found into a Profile."""
 
 from collections import defaultdict
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from ipucompiler import graph as ir
 from ipucompiler.memory import IpuMemory
-from ipucompiler.program import Exchange, Phase, Program, Step, Use, walk
-from ipusim.engine.simulation import ACTIVITIES, Timing, phases, simulate
+from ipucompiler.program import Exchange, Phase, Program, Step, Use, phases, walk
+from ipucompiler.target import Device
+from ipusim.engine.simulation import simulate
+from ipusim.engine.timeline import ACTIVITIES, Timing
 from ipusim.profile import SCHEMA_VERSION, Profile
+from ipusim.system_profile import system_notes, system_profile
 
 _LARGEST_SHOWN = 8
 
@@ -24,9 +28,8 @@ def profile_program(program: Program, model_name: str) -> Profile:
     data = {
         "schema_version": SCHEMA_VERSION,
         "model": model_name,
-        "device": {
-            key: getattr(device, key) for key in ("name", "num_ipus", "tiles_per_ipu", "tile_bytes", "clock_hz")
-        },
+        "device": {key: getattr(device, key) for key in ("name", "num_ipus", "tiles_per_ipu", "tile_bytes", "clock_hz")}
+        | {"tiles_per_ipu": device.tiles_per_ipu + options.io_tiles},
         "inputs": {name: list(tensor.shape) for name, tensor in program.graph.inputs.items()},
         "micro_batches": options.micro_batches,
         "replicas": options.replicas,
@@ -38,16 +41,17 @@ def profile_program(program: Program, model_name: str) -> Profile:
         if seconds
         else 0.0,
         "memory": _memory(program),
+        "system": system_profile(program, timing),
         "ops": rows,
         "steps": steps,
-        "notes": list(program.graph.notes),
+        "notes": [*program.graph.notes, *system_notes(program, timing)],
     }
     return Profile(data, program, timing)
 
 
 def _cycles(timing: Timing) -> dict[str, int]:
     """Means over the IPUs, in whole cycles. Idle takes the remainder, so that the parts sum to the total."""
-    ipus = timing.by_activity
+    ipus = [track.spent for track in timing.ipus.values()]
     busy = {name: sum(ipu[name] for ipu in ipus) // len(ipus) for name in ACTIVITIES if name != "idle"}
     return {"total": timing.total_cycles, **busy, "idle": timing.total_cycles - sum(busy.values())}
 
@@ -128,18 +132,30 @@ def _temp_bytes(steps: list[Step]) -> int:
 
 
 def _memory(program: Program) -> dict[str, Any]:
-    tile_bytes = np.array([ipu.peak_bytes for ipu in program.memory])
+    """I/O tiles come last on each IPU."""
+    io_tiles = program.options.io_tiles
+    tile_bytes = np.array([np.append(ipu.peak_bytes, np.full(io_tiles, ipu.io_tile_bytes)) for ipu in program.memory])
     ipu, tile = map(int, np.unravel_index(tile_bytes.argmax(), tile_bytes.shape))
-    by_ipu = np.zeros((program.device.num_ipus, program.device.tiles_per_ipu), np.int64)
+    by_ipu = np.zeros((program.device.num_ipus, tile_bytes.shape[1]), np.int64)
     for replica in range(program.options.replicas):
-        first = replica * (len(by_ipu) // program.options.replicas)
-        by_ipu[first : first + len(tile_bytes)] = tile_bytes
+        by_ipu[program.ipus_of(replica)] = tile_bytes
+    at_peak = _at_peak if tile < program.device.tiles_per_ipu else partial(_on_io_tile, program.device)
     return {
         "fits": program.fits,
         "max_tile_bytes": int(tile_bytes.max()),
         "total_bytes": int(by_ipu.sum()),
         "tile_bytes": by_ipu.tolist(),
-        "worst_tile": {"ipu": ipu, "tile": tile, **_at_peak(program.memory[ipu], tile)},
+        "worst_tile": {"ipu": ipu, "tile": tile, **at_peak(program.memory[ipu], tile)},
+    }
+
+
+def _on_io_tile(device: Device, memory: IpuMemory, tile: int) -> dict[str, Any]:
+    stream_bytes = memory.io_tile_bytes - device.code.base_bytes
+    by_kind = {Use.ACTIVATIONS: stream_bytes, Use.CODE: device.code.base_bytes}
+    return {
+        "peak_op": row_name(None),
+        "bytes_by_kind": {str(use): by_kind.get(use, 0) for use in Use},
+        "largest": [{"name": "buffers of the I/O tiles", "kind": str(Use.ACTIVATIONS), "bytes": stream_bytes}],
     }
 
 

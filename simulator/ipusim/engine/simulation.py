@@ -1,98 +1,67 @@
-"""Runs a Program on SimPy. Each IPU is a process and the host link a resource; tiles are lanes of the steps' arrays."""
+"""Runs a Program on SimPy. IPUs and their I/O tiles are processes, and links are resources."""
 
 import math
-from collections import Counter
-from collections.abc import Generator, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 
-import simpy
-
-from ipucompiler.program import Branch, Exchange, HostCopy, Phase, Program, Repeat, Step
-from ipucompiler.target import Device
-
-ACTIVITIES = ("compute", "exchange", "sync", "inter_ipu", "host", "idle")
-
-_TRIPS_SIMULATED = 2
-"""With one IPU nothing contends, so every trip of a loop takes as long as the last."""
-
-Process = Generator[simpy.Event, None, None]
+from ipucompiler.errors import Error
+from ipucompiler.program import Program, Step
+from ipucompiler.program import phases as phases
+from ipusim.engine.actors import Ipu, Setting
+from ipusim.engine.fast_forward import FastForward
+from ipusim.engine.routes import Group, Routes, link_name
+from ipusim.engine.timeline import Timing
+from ipusim.engine.work import gather_work
+from ipusim.engine.world import World
 
 
-@dataclass(frozen=True)
-class Span:
-    """One stretch of the timeline. A fast-forwarded stretch has the activity "repeat"."""
-
-    ipu: int
-    activity: str
-    step: Step
-    start: int
-    cycles: int
-
-
-@dataclass
-class Timing:
-    total_cycles: int
-    by_activity: list[Counter[str]]
-    spans: list[Span] = field(repr=False)
-
-
-def simulate(program: Program) -> Timing:
-    env = simpy.Environment()
-    host_link, spans = simpy.Resource(env), list[Span]()
-    ipus = [Ipu(env, index, program.device, host_link, spans) for index in range(len(program.trees))]
-    for ipu, tree in zip(ipus, program.trees, strict=True):
-        env.process(ipu.run(tree))
-    env.run()
-    return Timing(int(env.now), [ipu.spent for ipu in ipus], spans)
+def simulate(program: Program, shortcuts: bool = True) -> Timing:
+    """Without `shortcuts`, every trip of every replica is simulated. The result is the same."""
+    routes, timing = Routes(program), Timing(program.device)
+    trees = [gather_work(tree, program.device) for tree in program.trees]
+    kinds = routes.alike_groups() if shortcuts else [[list(range(program.options.replicas))]]
+    # Only rings join one group to another. Without them each has a world, and a period, of its own.
+    for together in [kinds] if routes.ring_ipus else [[kind] for kind in kinds]:
+        simulated = sorted(replica for groups in together for replica in groups[0])
+        setting = _run(routes, trees, simulated, shortcuts, timing)
+        teams = dict(zip(simulated, setting.replicas, strict=True))
+        for groups in together:
+            for group in groups:
+                for replica, model in zip(group, groups[0], strict=True):
+                    _record(timing, setting, replica, model, teams[model])
+        for ring in routes.rings.values():
+            for hop in dict.fromkeys(ring.hops):
+                timing.links.setdefault(link_name(hop), []).append(setting.world.link_tracks[ring])
+    timing.ipus = dict(sorted(timing.ipus.items()))
+    return timing
 
 
-def phases(step: Phase, device: Device) -> Iterator[tuple[str, int]]:
-    """Every tile waits at a sync before an exchange, and each phase lasts as long as its slowest tile."""
-    if isinstance(step, Exchange):
-        yield "sync", device.exchange.sync_cycles
-    yield "exchange" if isinstance(step, Exchange) else "compute", step.cycles
+def _run(routes: Routes, trees: Sequence[Sequence[Step]], replicas: Group, shortcuts: bool, timing: Timing) -> Setting:
+    world = World()
+    fast_forward = FastForward(world)
+    setting = Setting(world, routes, routes.ring_claims(replicas), fast_forward.on_trip, [])
+    for replica in replicas:
+        team: list[Ipu] = []
+        team += [Ipu(index, routes.program.ipus_of(replica), team, setting, tree) for index, tree in enumerate(trees)]
+        setting.replicas.append(team)
+
+    env = world.env
+    while env.peek() < math.inf:
+        env.step()
+        if shortcuts and fast_forward.due and env.peek() > env.now:
+            fast_forward.look()
+    if any(ipu.process.is_alive for team in setting.replicas for ipu in team):
+        raise Error(f"the program deadlocks at cycle {world.elapsed_cycles:,}: {'; '.join(world.who_waits())}.")
+    timing.total_cycles = max(timing.total_cycles, world.elapsed_cycles)
+    timing.extrapolated |= fast_forward.extrapolated
+    return setting
 
 
-@dataclass
-class Ipu:
-    env: simpy.Environment
-    index: int
-    device: Device
-    host_link: simpy.Resource
-    spans: list[Span]
-    spent: Counter[str] = field(default_factory=Counter)
-
-    def run(self, steps: Sequence[Step]) -> Process:
-        for step in steps:
-            if isinstance(step, Phase):
-                for activity, cycles in phases(step, self.device):
-                    yield self._spend(activity, step, cycles)
-            elif isinstance(step, HostCopy) and step.bytes:
-                yield from self._stream(step)
-            elif isinstance(step, Repeat):
-                yield from self._repeat(step)
-            elif isinstance(step, Branch):
-                yield from self.run(step.sides[0])
-
-    def _spend(self, activity: str, step: Step, cycles: int) -> simpy.Event:
-        self.spent[activity] += cycles
-        self.spans.append(Span(self.index, activity, step, int(self.env.now), cycles))
-        return self.env.timeout(cycles)
-
-    def _stream(self, step: HostCopy) -> Process:
-        link = self.device.host
-        with self.host_link.request() as turn:
-            yield turn
-            seconds = link.latency_seconds + step.bytes / link.bytes_per_second
-            yield self._spend("host", step, math.ceil(seconds * self.device.clock_hz))
-
-    def _repeat(self, loop: Repeat) -> Process:
-        trip: Counter[str] = Counter()
-        for _ in range(min(loop.count, _TRIPS_SIMULATED)):
-            before = self.spent.copy()
-            yield from self.run(loop.body)
-            trip = self.spent - before
-        if (left := loop.count - _TRIPS_SIMULATED) > 0:
-            self.spent.update({activity: left * cycles for activity, cycles in trip.items()})
-            self.spans.append(Span(self.index, "repeat", loop, int(self.env.now), left * trip.total()))
-            yield self.env.timeout(left * trip.total())
+def _record(timing: Timing, setting: Setting, replica: int, model: int, team: Sequence[Ipu]) -> None:
+    """`team` are the IPUs of the replica `model`, which was simulated and behaves as this one does."""
+    routes = setting.routes
+    for number, ipu in zip(routes.program.ipus_of(replica), team, strict=True):
+        timing.ipus[number] = ipu.track
+        for index, (step, tiles) in enumerate(ipu.io_tiles.items()):
+            timing.io_tiles[f"IPU {number} I/O tiles {index} ({'in' if step.writes else 'out'})"] = tiles.track
+    for link, simulated in zip(routes.links_of[replica], routes.links_of[model], strict=True):
+        timing.links[link_name(link)] = [setting.world.link_tracks[simulated]]
