@@ -84,6 +84,21 @@ def test_dropout_in_a_loop_drops_the_same_elements_on_the_way_back():
     assert 25 < np.count_nonzero(outputs["y"]) < 75
 
 
+def test_a_branch_trains_in_a_pipeline_as_on_one_ipu():
+    model = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["" : 21]>
+    g (float[2] x, bool c) => (y) <float[2] w = {1, 2}> {
+        r = Mul(x, w)
+        y = If(c) <then_branch = a () => (float[] p) { p = Tanh(r) }, else_branch = b () => (float[] q) { q = Exp(r) }>
+    }""")
+    feeds = {"x": np.linspace(0, 1, 8, dtype="f").reshape(4, 2), "c": np.array([True, False] * 2)}
+    train = {"optimiser": "sgd", "loss": "y", "weights": ["w"], "learning_rate": 1}
+    alone, piped = (
+        ipusim.compile(model, device(4, num_ipus=ipus), train=train, accumulate=4, pipeline=ipus > 1) for ipus in (1, 2)
+    )
+    assert_match(piped.run(feeds, tile_exact=True), alone.run(feeds))
+    assert_match({"w": piped.variables["w"]}, {"w": alone.variables["w"]})
+
+
 def test_a_while_loop_is_refused():
     with pytest.raises(ipusim.Error, match="cannot be trained"):
         ipusim.compile(nested(condition="c")[0], "tiny", train={"optimiser": "sgd", "loss": "y", "weights": ["w"]})

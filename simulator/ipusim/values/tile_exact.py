@@ -43,7 +43,8 @@ class TileMachine:
         for ipu, memory in enumerate(program.memory):
             for buffer, (_, last) in memory.lifetimes.items():
                 self._ipu_of[buffer] = ipu
-                self._freed_after[memory.steps[last]].append(buffer)
+                if not (buffer.use is Use.WEIGHTS or buffer.outlives_trip):
+                    self._freed_after[memory.steps[last]].append(buffer)
         self._observe = OBSERVER.get() or (lambda machine, step: None)
         self._observe(self, None)
 

@@ -28,7 +28,8 @@ def check_drawable(num_tiles: int) -> None:
 
 
 def page(steps: Sequence[Snapshot], profile: dict[str, Any]) -> str:
-    device = profile["device"]
+    # I/O tiles run no step, and are left out.
+    device = profile["device"] | {"tiles_per_ipu": len(steps[0].tile_cycles)}
     check_drawable(device["tiles_per_ipu"])
     # Most of memory is the same from one step to the next, so each holding is stored once.
     holdings = {id(held.contents): held for step in steps for held in step.holdings}
