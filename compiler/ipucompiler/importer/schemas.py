@@ -31,7 +31,8 @@ def schema_of(domain: str, op_type: str, opset: int) -> OpSchema | None:
 def check_input_count(node: Node) -> None:
     """Opsets move settings between attributes and inputs, and converters take either, so the widest range counts."""
     fewest, most = _input_counts(node.domain, node.type, node.opset)
-    if not fewest <= len(node.inputs) <= most:
+    # Only a Loop may leave its first inputs empty and still have enough.
+    if not fewest <= len(node.slots if node.type == "Loop" else node.inputs) <= most:
         raise ValueError(f"it cannot take {len(node.inputs)} input(s)")
 
 
