@@ -141,6 +141,15 @@ def test_each_trip_draws_its_own_random_numbers():
     assert len({(row == 0).tobytes() for row in whole}) == 3
 
 
+def test_a_loop_that_ends_on_a_random_draw_stacks_the_draws_that_it_tested():
+    body = """t = Identity(s) u = RandomUniform<shape = [1]>() most = Constant<value = float {0.8}>()
+        below = Less(u, most) more = Squeeze(below)"""
+    executable = ipusim.compile(looping(body, stacks=", float[] u", start=constant(500)), "tiny")
+    for _ in range(5):
+        *earlier, last = executable.run({"x": X, "w": W})["ys"].ravel()
+        assert max(earlier, default=0) < 0.8 <= last
+
+
 def test_scan_takes_any_axes_and_directions():
     model = parse("""g (float[6] h, float[6,5] a, float[5,6] b) => (last, p, q) {
         last, p, q = Scan(h, a, b) <num_scan_inputs = 2, scan_input_axes = [-1, 0], scan_input_directions = [0, 1],

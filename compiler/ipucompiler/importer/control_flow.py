@@ -83,6 +83,8 @@ class _Loop:
     limit: Tensor | None
     condition: Tensor
     state: list[Tensor]
+    salt: int
+    """A loop that counts the trips must draw the same random numbers as the one that then makes them."""
 
     def trip(self, counter: Tensor, state: Sequence[Tensor]) -> tuple[Tensor, list[Tensor], list[Tensor]]:
         """The condition for going on, the next state, and the results to stack."""
@@ -114,7 +116,10 @@ class _Loop:
             importer, count = self.node.importer, last[-1]
             bound = importer.count(count, bound) if bound else int(importer.value(count))
         elif bound is None:
-            raise _Endless(f"{b.origin} would never end: its condition always holds. Give it a trip count.")
+            raise _Endless(
+                f"{b.origin} would never end: its condition always holds."
+                f" Give it a trip count of at most {limits.ITERATIONS:,}."
+            )
         return self._counted(bound, counts)
 
     def _start(self, counts: bool) -> list[Tensor]:
@@ -128,7 +133,8 @@ class _Loop:
         return going_on, [*next_state, *(self.b.add(count, 1) for count in counter)], stacked
 
     def _counted(self, trips: int, counts: bool) -> list[Tensor]:
-        last, stacks = bodies.scan(self.b, trips, self._start(counts), [], lambda x, _: self._counted_trip(x)[1:])
+        start = self._start(counts)
+        last, stacks = bodies.scan(self.b, trips, start, [], lambda x, _: self._counted_trip(x)[1:], salt=self.salt)
         return [*last[: len(self.state)], *stacks]
 
     def _conditional(self, bound: int | None, counts: bool) -> list[Tensor]:
@@ -143,7 +149,7 @@ class _Loop:
             return within_limit(*self._counted_trip(carried[1:])[:2]), []
 
         start = within_limit(self.condition, self._start(counts))
-        return bodies.scan(b, bound, start, [], trip, conditional=True)[0][1:]
+        return bodies.scan(b, bound, start, [], trip, conditional=True, salt=self.salt)[0][1:]
 
     def unrolled(self, reason: Exception) -> list[Tensor]:
         b, state, going_on, rows = self.b, self.state, self.condition, list[list[Tensor]]()
@@ -168,7 +174,8 @@ class _Endless(Error):
 @converter("Loop")
 def loop(b: Builder, node: Node) -> list[Tensor]:
     condition = _scalar(b, node.input(1), "condition") or b.constant(True, BOOL)
-    converting = _Loop(b, node, _scalar(b, node.input(0), "trip count"), condition, [x for x in node.slots[2:] if x])
+    limit, state = _scalar(b, node.input(0), "trip count"), [x for x in node.slots[2:] if x]
+    converting = _Loop(b, node, limit, condition, state, salt=len(b.graph.ops))
     try:
         return converting.rolled()
     except (_Endless, NeedsValues):
