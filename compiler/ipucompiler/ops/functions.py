@@ -87,6 +87,11 @@ def sigmoid(x: np.ndarray) -> np.ndarray:
     return 1 / (1 + np.exp(-x))
 
 
+def relu(x: np.ndarray) -> np.ndarray:
+    """NumPy vectorises `clip` between scalars, but not `maximum` with one."""
+    return x.clip(x.dtype.type(0), x.dtype.type(np.inf) if x.dtype.kind == "f" else None)
+
+
 def divide(x: np.ndarray, y: np.ndarray) -> np.ndarray:
     """Integers round towards zero."""
     return x / y if x.dtype.kind == "f" else (x - np.fmod(x, y)) // y

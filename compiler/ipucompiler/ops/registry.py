@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ipucompiler.arithmetic import Arithmetic
-from ipucompiler.formats import held_as
+from ipucompiler.formats import HALF, held_as
 from ipucompiler.graph import Graph, Op, Shape, Tensor
 
 if TYPE_CHECKING:
@@ -45,6 +45,8 @@ class OpDefinition:
     """In place of `gradient`: from the gradient of each result, builds those of all the wanted inputs at once."""
     pull_back: Callable[[Op, Layout], Layout | None] | None = None
     """For a view: the layout of its input that would give its result this one."""
+    ufunc: np.ufunc | None = None
+    """The kernel, if it is one ufunc: that can write its result over an operand."""
     is_view: bool = False
     """The result may share the memory of the inputs."""
     is_exact: bool = False
@@ -98,7 +100,17 @@ def apply(
     results = results if isinstance(results, tuple) else (results,)
     if rules.is_exact:
         return [np.asarray(result) for result in results]
-    return [arithmetic.store(op, arrays, x, tensor.dtype) for x, tensor in zip(results, op.outputs, strict=True)]
+    return [
+        arithmetic.store(op, arrays, x, tensor.dtype, overwrite=tensor.dtype == HALF and is_fresh(op, x, arrays))
+        for x, tensor in zip(results, op.outputs, strict=True)
+    ]
+
+
+def is_fresh(op: Op, result: np.ndarray, operands: Sequence[np.ndarray]) -> bool:
+    """Whether nothing else looks at a result's memory. Other kinds of op may hand out arrays that they keep."""
+    rules = definition(op)
+    keeps_nothing = rules.is_elementwise or rules.takes_arithmetic or rules.is_view
+    return keeps_nothing and not any(np.may_share_memory(result, operand) for operand in operands)
 
 
 def _apply_composite(op: Op, arrays: Sequence[np.ndarray], arithmetic: Arithmetic) -> list[np.ndarray]:

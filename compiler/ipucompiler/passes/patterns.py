@@ -99,9 +99,9 @@ def _gelu(algebra: Algebra, op: Op) -> Iterator[Match]:
             if curve := made_by(factor, *_GELU_FORMS):
                 op_type, inside = _GELU_FORMS[curve.type]
                 outside = algebra.polynomial(gate, curve.output)
-                if _close(outside, [0.5 / product.coefficient] * 2, x):
-                    if _close(algebra.polynomial(curve.inputs[0], x), inside, x):
-                        yield Match("Gelu", op_type, x)
+                within = algebra.polynomial(curve.inputs[0], x)
+                if _close(outside, [0.5 / product.coefficient] * 2, x) and _close(within, inside, x):
+                    yield Match("Gelu", op_type, x)
 
 
 def _factors(algebra: Algebra, tensor: Tensor) -> list[Tensor]:

@@ -49,7 +49,9 @@ class _Converter:
         for graph in graphs_within(model):
             wide = float_islands(graph) if self.target == HALF else set()
             if kept := [op for op in graph.ops if op in wide]:
-                model.note(f"Half cannot hold what {kept[0].origin} works on: it stays in float, with the like of it.")
+                model.note(
+                    f"{len(kept)} op(s) stay in float, for values that half cannot hold. The first is {kept[0].origin}."
+                )
             self._convert_graph(graph, wide, is_body=graph is not model)
 
     def _convert_graph(self, graph: Graph, wide: set[Op | Tensor], is_body: bool) -> None:

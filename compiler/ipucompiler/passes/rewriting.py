@@ -33,6 +33,8 @@ def rewrite(graph: Graph, rule: Rule) -> None:
             elif old in anchored:
                 new = builder.op("Identity", new)
                 new.name = old.name
+            if old in anchored:
+                new.declared = old.declared
             replaced[old] = new
     graph.outputs = {name: replaced.get(tensor, tensor) for name, tensor in graph.outputs.items()}
 

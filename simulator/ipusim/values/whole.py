@@ -1,12 +1,13 @@
 """The fast path: each op's kernel is applied once, to whole tensors."""
 
 from collections.abc import Callable, Sequence
+from weakref import WeakValueDictionary
 
 import numpy as np
 
 from ipucompiler.arithmetic import Arithmetic
 from ipucompiler.graph import Graph, Kind, Op, Tensor
-from ipucompiler.ops.registry import apply
+from ipucompiler.ops.registry import apply, definition, is_fresh
 
 ReadSource = Callable[[Tensor], np.ndarray]
 """Gives the value of a constant, a variable, a stream or the seed."""
@@ -31,16 +32,44 @@ class WholeMachine:
         self.arithmetic = arithmetic
         self.dropped = dropped
         self.values: dict[Tensor, np.ndarray] = {}
+        self.observe: Callable[[Tensor, np.ndarray], None] | None = None
+        self._owned: WeakValueDictionary[int, np.ndarray] = WeakValueDictionary()
+        """By id, the memory that only one tensor and its views look at. The rest must never be overwritten."""
 
     def read(self, tensor: Tensor) -> np.ndarray:
         return self.values[tensor] if tensor in self.values else self.read_source(tensor)
 
     def execute(self, op: Op, given: list[np.ndarray] | None = None) -> None:
         """`given` holds the results of a collective, which only the runner can work out."""
-        results = given or apply(op, [self.read(tensor) for tensor in op.inputs], self.arithmetic, self._run_body)
-        self.values.update(zip(op.outputs, results, strict=True))
+        operands = [self.read(tensor) for tensor in op.inputs]
+        if not (results := self._in_place(op, operands)):
+            results = given or apply(op, operands, self.arithmetic, self._run_body)
+            self._track_owners(op, operands, results)
+        for tensor, result in zip(op.outputs, results, strict=True):
+            self.values[tensor] = result
+            if self.observe:
+                self.observe(tensor, result)
         for tensor in self.dropped.get(op, ()):
             del self.values[tensor]
+
+    def _in_place(self, op: Op, operands: list[np.ndarray]) -> list[np.ndarray] | None:
+        """Checks need to see the operands afterwards, so they rule this out."""
+        if op.in_place is None or self.arithmetic.checks or not (ufunc := definition(op).ufunc):
+            return None
+        target, dtype = operands[op.in_place], op.output.dtype
+        if id(_memory(target)) not in self._owned or any(x.dtype != dtype for x in op.inputs):
+            return None
+        return [self.arithmetic.settle(ufunc(*operands, out=target), dtype, overwrite=True)]
+
+    def _track_owners(self, op: Op, operands: list[np.ndarray], results: list[np.ndarray]) -> None:
+        for result in results:
+            if is_fresh(op, result, operands):
+                self._owned[id(_memory(result))] = _memory(result)
+            elif not definition(op).is_view:
+                # The compiler takes this result for a copy, as it is on the chip.
+                for operand in operands:
+                    if np.may_share_memory(result, operand):
+                        self._owned.pop(id(_memory(operand)), None)
 
     def _run_body(self, body: Graph, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
         inner = WholeMachine(self.read_source, self.arithmetic, {})
@@ -48,3 +77,7 @@ class WholeMachine:
         for op in body.ops:
             inner.execute(op)
         return [inner.read(tensor) for tensor in body.outputs.values()]
+
+
+def _memory(array: np.ndarray) -> np.ndarray:
+    return array.base if isinstance(array.base, np.ndarray) else array
