@@ -47,7 +47,7 @@ class Scheduler:
         ]
 
     def _pipeline(self, ops: Sequence[Op], depth: int) -> list[Repeat]:
-        """On each trip every IPU runs those of its stages that have a micro-batch, and then all pass their results on."""
+        """On each trip every IPU runs those of its stages that have a micro-batch, and then all hand over."""
         stage_of = {x: op.stage for op in reversed(ops) for x in op.inputs}
         stage_of |= {x: stage_of_result(op) for op in ops for x in op.outputs}
         inputs, outputs = (self._streams(tensors, stage_of) for tensors in (self.graph.inputs, self.graph.outputs))

@@ -19,7 +19,7 @@ def system_profile(program: Program, timing: Timing) -> dict[str, Any]:
     return {
         "ipus_per_replica": len(program.trees),
         "cuts": cuts_of(program.graph) if len(program.trees) > 1 else [],
-        "pipelined": any(op.stage for op in program.graph.ops),
+        "pipelined": _is_pipelined(program),
         "stages": stages,
         "slowest_stage": max(stages, key=lambda stage: stage["cycles"]),
         "ipus": ipus,
@@ -45,13 +45,19 @@ def system_notes(program: Program, timing: Timing) -> Iterator[str]:
 
 def _stages(program: Program) -> list[dict[str, int]]:
     """The cycles of one micro-batch, waits left out. Without a pipeline, each IPU's share counts as a stage."""
-    cycles: Counter[tuple[int, int]] = Counter()
+    cycles, pipelined = Counter[tuple[int, int]](), _is_pipelined(program)
     for ipu, tree in enumerate(program.trees):
         trip = _first_body(_first_body(tree))
         staged = [(step.number, step.body) for step in trip if isinstance(step, Stage)]
-        for number, steps in staged or [(ipu, trip)] * (not program.options.pipeline or len(program.trees) == 1):
-            cycles[number, ipu] += sum(lone_cycles(step, program.device) * times for step, times in walk(steps))
+        for number, steps in staged if pipelined else [(ipu, trip)]:
+            cycles[number, ipu] += sum(
+                lone_cycles(step, program.device, program.options) * times for step, times in walk(steps)
+            )
     return [{"stage": number, "ipu": ipu, "cycles": spent} for (number, ipu), spent in sorted(cycles.items())]
+
+
+def _is_pipelined(program: Program) -> bool:
+    return any(isinstance(step, Stage) for tree in program.trees for step in _first_body(_first_body(tree)))
 
 
 def _first_body(steps: list[Step]) -> list[Step]:

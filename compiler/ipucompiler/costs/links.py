@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from ipucompiler.options import Options
 from ipucompiler.program import HostCopy, Phase, RemoteCopy, Step, Transfer, phases
 from ipucompiler.target import ChipLink, Device, HostLink
 from ipucompiler.topology import Hop
@@ -26,11 +27,25 @@ def outside_link(step: HostCopy | RemoteCopy, device: Device) -> HostLink:
     return device.host if isinstance(step, HostCopy) else device.streaming_memory
 
 
-def lone_cycles(step: Step, device: Device) -> int:
-    """What a step takes if it waits for no other IPU and no link."""
+def io_tile_exchange_cycles(step: HostCopy, io_tiles: int, device: Device) -> int:
+    """Passing a stream between the I/O tiles and the others."""
+    fabric, busiest_bytes = device.exchange, max(step.busiest_tile_bytes, step.bytes / io_tiles)
+    return fabric.sync_cycles + fabric.latency_cycles + math.ceil(busiest_bytes / fabric.bytes_per_cycle)
+
+
+def is_prefetched(step: Step, options: Options) -> bool:
+    """From the second micro-batch on, such an input is ready to flow when it is asked for."""
+    return options.prefetch and options.micro_batches > 1 and isinstance(step, HostCopy) and bool(step.writes)
+
+
+def lone_cycles(step: Step, device: Device, options: Options) -> int:
+    """What a step takes in the steady state, if it waits for no other IPU and no link."""
+    if isinstance(step, HostCopy) and step.bytes and options.io_tiles:
+        return io_tile_exchange_cycles(step, options.io_tiles, device)
     if isinstance(step, HostCopy | RemoteCopy) and step.bytes:
         link = outside_link(step, device)
-        return cycles_of(link.latency_seconds, device) + moving_cycles(step, link.bytes_per_second, device)
+        latency = 0 if is_prefetched(step, options) else cycles_of(link.latency_seconds, device)
+        return latency + moving_cycles(step, link.bytes_per_second, device)
     return sum(cycles for _, cycles in phases(step, device)) if isinstance(step, Phase) else 0
 
 

@@ -1,4 +1,4 @@
-"""Ops that move a tensor and leave its value alone: to another IPU, through a stash, or to and from streaming memory."""
+"""Ops that only move a tensor: to another IPU, through a stash, or to and from streaming memory."""
 
 from dataclasses import replace
 from functools import partial

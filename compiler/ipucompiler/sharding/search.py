@@ -6,8 +6,8 @@ from itertools import pairwise
 
 import numpy as np
 
-from ipucompiler.formats import tile_bytes
-from ipucompiler.graph import Graph, Kind, Origin, Phase, Tensor
+from ipucompiler.costs.links import route_latency_cycles
+from ipucompiler.graph import Graph, Origin, Phase
 from ipucompiler.options import Options
 from ipucompiler.sharding.placement import Split, flowing_nodes, spread
 from ipucompiler.sharding.survey import Spans, Survey
@@ -16,11 +16,11 @@ from ipucompiler.target import Device
 
 _MOST_BLOCKS = 128
 """A longer model is first gathered into about this many blocks, which end where it is narrowest."""
-_COPY_LIMITS = 16
+_COPY_LIMITS = 24
 _TRIAL_OPS = 6000
 """Splits that may or may not fit are compiled to find out, until this many ops have been."""
 _SURE_SHARE = 0.97
-"""An estimate below this share of a tile needs no trial."""
+"""An estimate that is this far from a tile's capacity, on either side, needs no trial."""
 
 Edges = list[int]
 """The block at which each IPU begins, and then the number of blocks."""
@@ -33,15 +33,15 @@ def automatic_split(graph: Graph, device: Device, options: Options, available: i
     parts = min(available, int(allowed.sum()) + 1)
     if parts == 1:
         return Split({}, [0])
-    crossing_bytes = _crossing_bytes(graph, node_of, len(nodes))
     settings = [_as_if_first(options, ipu) for ipu in range(parts)]
     surveys = {
         key: Survey(try_split(graph, Split({}, [0]), device, each), node_of, len(nodes))
         for key, each in dict(settings).items()
     }
-    starts = _block_starts(surveys[settings[0][0]], allowed, crossing_bytes, max(_MOST_BLOCKS, 4 * parts))
+    first = surveys[settings[0][0]]
+    starts = _block_starts(first, allowed, max(_MOST_BLOCKS, 4 * parts))
     spans = {key: survey.spans(starts) for key, survey in surveys.items()}
-    choice = Choice([spans[key] for key, _ in settings], crossing_bytes[[*starts, -1]], device, graph, options)
+    choice = Choice([spans[key] for key, _ in settings], first, starts, graph, options)
 
     def split_at(edges: Edges) -> Split:
         return Split.at(nodes, [starts[edge] for edge in edges[1:-1]])
@@ -53,15 +53,19 @@ def automatic_split(graph: Graph, device: Device, options: Options, available: i
 
 
 class Choice:
-    """Arrays are indexed by [IPU, first block, end block]."""
+    """Each list has an array for each IPU, which is indexed by its first block and its end block."""
 
     def __init__(
-        self, spans: Sequence[Spans], crossing_bytes: np.ndarray, device: Device, graph: Graph, options: Options
+        self, spans: Sequence[Spans], survey: Survey, starts: Sequence[int], graph: Graph, options: Options
     ) -> None:
+        device, edges = survey.device, [*starts, -1]
         self.capacity = device.tile_bytes
         self.cycles = [ipu.cycles for ipu in spans]
-        self.copy_cycles = crossing_bytes / device.ipu_link.bytes_per_second * device.clock_hz
-        arriving = crossing_bytes / device.tiles_per_ipu
+        routes = [device.topology.route(ipu, ipu + 1) for ipu in range(len(spans) - 1)]
+        self.copy_cycles = [route_latency_cycles(route, device) + survey.crossing_cycles[edges] for route in routes]
+        """By the end block alone."""
+        self.copy_cycles.append(np.zeros(len(edges)))
+        arriving = survey.crossing_tile_bytes[edges]
         self.least, self.most = [], []
         for ipu, span in enumerate(spans):
             in_flight = 2 * (len(spans) - 1 - ipu) if options.pipeline and graph.training else 0
@@ -72,7 +76,7 @@ class Choice:
 
     def best(self, peak_bytes: Callable[[Edges], list[int]], trials: int) -> Edges:
         """If no split fits, the one that comes nearest."""
-        may_fit = [least <= self.capacity for least in self.least]
+        may_fit = [least * _SURE_SHARE <= self.capacity for least in self.least]
         must_fit = [most <= self.capacity * _SURE_SHARE for most in self.most]
         for _ in range(trials):
             if not (edges := self._fastest(may_fit)):
@@ -88,23 +92,25 @@ class Choice:
         return self._fastest(safe) or _cheapest_path(self.most, np.maximum)[1]
 
     def _fastest(self, fits: Sequence[np.ndarray]) -> Edges | None:
-        """A trip takes the slowest stage and then the longest copy. Each limit on the copies is tried in turn."""
-        limits = np.unique(np.quantile(np.unique(self.copy_cycles), np.linspace(0, 1, _COPY_LIMITS), method="higher"))
-        options = []
-        for limit in limits[::-1]:
+        """A trip takes the slowest stage and then the longest copy. Each round rules out the last one's longest."""
+        best_trip, copy_limit, best = np.inf, np.inf, None
+        for _ in range(_COPY_LIMITS):
             cycles = [
-                np.where(fit & (self.copy_cycles <= limit), each, np.inf)
-                for fit, each in zip(fits, self.cycles, strict=True)
+                np.where(fit & (copies < copy_limit), each, np.inf)
+                for fit, copies, each in zip(fits, self.copy_cycles, self.cycles, strict=True)
             ]
             slowest, edges = _cheapest_path(cycles, np.maximum)
-            if np.isinf(slowest):
+            if slowest >= best_trip:
                 break
-            options.append((slowest + self.copy_cycles[edges].max(), slowest, limit, cycles))
-        if not options:
-            return None
-        _, slowest, _, cycles = min(options, key=lambda option: option[:3])
+            copy_limit = max(copies[end] for copies, end in zip(self.copy_cycles, edges[1:], strict=True))
+            if slowest + copy_limit < best_trip:
+                best_trip = slowest + copy_limit
+                best = [
+                    np.where((each <= slowest) & (copies <= copy_limit), each, np.inf)
+                    for copies, each in zip(self.copy_cycles, cycles, strict=True)
+                ]
         # Of the splits that are equally fast, the most even one.
-        return _cheapest_path([np.where(each <= slowest, each**2, np.inf) for each in cycles], np.add)[1]
+        return _cheapest_path([each**2 for each in best], np.add)[1] if best else None
 
 
 def _cheapest_path(costs: Sequence[np.ndarray], combine: np.ufunc) -> tuple[float, Edges]:
@@ -144,20 +150,7 @@ def _allowed_cuts(graph: Graph, nodes: Sequence[Origin], node_of: dict[Origin, i
     return allowed
 
 
-def _crossing_bytes(graph: Graph, node_of: dict[Origin, int], num_nodes: int) -> np.ndarray:
-    """What a cut before each node would have to copy. Nothing crosses the start or the end."""
-    users: dict[Tensor, list[int]] = {}
-    for op in (op for op in graph.ops if op.phase is Phase.FORWARD):
-        for tensor in (x for x in (*op.inputs, *op.outputs) if x.kind not in (Kind.CONSTANT, Kind.SEED)):
-            users.setdefault(tensor, []).append(node_of[op.origin])
-    changes = np.zeros(num_nodes + 1)
-    for tensor, at in users.items():
-        changes[min(at) + 1] += tensor.size * tile_bytes(tensor.dtype)
-        changes[max(at) + 1] -= tensor.size * tile_bytes(tensor.dtype)
-    return changes.cumsum()
-
-
-def _block_starts(survey: Survey, allowed: np.ndarray, crossing_bytes: np.ndarray, most: int) -> list[int]:
+def _block_starts(survey: Survey, allowed: np.ndarray, most: int) -> list[int]:
     """In each of `most` stretches, equal in their share of time, weights and nodes, the narrowest place to cut."""
     candidates = np.flatnonzero(allowed)
     if len(candidates) < most:
@@ -165,5 +158,5 @@ def _block_starts(survey: Survey, allowed: np.ndarray, crossing_bytes: np.ndarra
     shares = sum(load / max(load.sum(), 1) for load in (survey.node_cycles, survey.node_weight_bytes, allowed))
     before = (np.cumsum(shares) - shares)[candidates] / np.sum(shares)
     stretch = (before * most).astype(int)
-    order = np.lexsort((crossing_bytes[candidates], stretch))
+    order = np.lexsort((survey.crossing_cycles[candidates], stretch))
     return [0, *candidates[order[np.diff(stretch[order], prepend=-1) > 0]].tolist()]

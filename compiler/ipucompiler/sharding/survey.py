@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from ipucompiler.code_size import code_bytes
-from ipucompiler.costs.links import lone_cycles
-from ipucompiler.graph import Origin, Phase
-from ipucompiler.program import Buffer, HostCopy, Program, Step, Use, walk
+from ipucompiler.costs.links import lone_cycles, moving_cycles
+from ipucompiler.graph import Kind, Origin, Phase, Tensor
+from ipucompiler.program import Buffer, HostCopy, Program, Step, Transfer, Use, walk
 
 
 @dataclass
@@ -39,7 +39,7 @@ class Survey:
 
         self.node_cycles, self.node_weight_bytes = np.zeros((2, num_nodes))
         for (step, times), node in zip(walk(program.trees[0]), self.node_at, strict=True):
-            cycles = lone_cycles(step, self.device) * times / program.options.micro_batches
+            cycles = lone_cycles(step, self.device, program.options) * times / program.options.micro_batches
             if isinstance(step, HostCopy):
                 self._charge_streams(step, cycles)
             else:
@@ -47,6 +47,8 @@ class Survey:
         for buffer, users in self.users.items():
             if buffer.use is Use.WEIGHTS:
                 self.node_weight_bytes[self.node_at[users[0]]] += buffer.bytes.sum()
+        self.crossing_cycles, self.crossing_tile_bytes = _crossings(program, node_of, num_nodes)
+        """What a cut before each node would have to copy. Nothing crosses the start or the end."""
 
     def _charge_streams(self, step: HostCopy, cycles: float) -> None:
         """An input counts for its first reader, and an output for its last writer."""
@@ -116,3 +118,18 @@ class Survey:
         for step, block in zip(self.memory.steps, block_at.tolist(), strict=True):
             steps[block].append(step)
         return np.array([code_bytes(block, self.device) for block in steps[:count]])
+
+
+def _crossings(program: Program, node_of: Mapping[Origin, int], num_nodes: int) -> np.ndarray:
+    users: dict[Tensor, list[int]] = defaultdict(list)
+    for op in (op for op in program.graph.ops if op.phase is Phase.FORWARD):
+        for tensor in (x for x in (*op.inputs, *op.outputs) if x.kind not in (Kind.CONSTANT, Kind.SEED)):
+            users[tensor].append(node_of.get(op.origin, 0))
+    changes, device = np.zeros((2, num_nodes + 1), np.int64), program.device
+    for tensor, nodes in users.items():
+        if min(nodes) < max(nodes) and tensor in program.lowered.placed:
+            copy = Transfer.of([program.lowered.placed[tensor]])
+            cost = moving_cycles(copy, device.ipu_link.bytes_per_second, device), copy.busiest_tile_bytes
+            changes[:, min(nodes) + 1] += cost
+            changes[:, max(nodes) + 1] -= cost
+    return changes.cumsum(axis=1)

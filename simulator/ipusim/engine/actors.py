@@ -80,12 +80,11 @@ class Actor:
         self.loops.pop()
 
     def stream(self, step: HostCopy | RemoteCopy) -> Process:
-        """A prefetched input is ready to flow when it is asked for, from the second micro-batch on."""
         link = links.outside_link(step, self.device)
         self.turn_to("host")
         if step not in self._prefetched:
             yield from self.world.sleep(self, links.cycles_of(link.latency_seconds, self.device))
-            if self.options.prefetch and isinstance(step, HostCopy) and step.writes:
+            if links.is_prefetched(step, self.options):
                 self._prefetched += (step,)
         cycles = links.moving_cycles(step, link.bytes_per_second, self.device)
         yield from self.world.occupy(self, [self.setting.routes.outside_link(step, self.ipu)], cycles, step)
@@ -145,14 +144,12 @@ class Ipu(Actor):
         yield from self.world.sleep(self, work.spent.total())
 
     def _trade_with_io_tiles(self, step: HostCopy) -> Process:
-        tiles, fabric = self.io_tiles[step], self.device.exchange
+        tiles = self.io_tiles[step]
         before, after = (tiles.full, tiles.empty) if step.writes else (tiles.empty, tiles.full)
         self.turn_to("host")
         yield before.get(1)
         self.turn_to("exchange")
-        busiest_bytes = max(step.busiest_tile_bytes, tiles.copy.busiest_tile_bytes)
-        cycles = fabric.sync_cycles + fabric.latency_cycles + math.ceil(busiest_bytes / fabric.bytes_per_cycle)
-        yield from self.world.sleep(self, cycles)
+        yield from self.world.sleep(self, links.io_tile_exchange_cycles(step, self.options.io_tiles, self.device))
         after.put(1)
 
     def _sync(self, step: Sync, members: Sequence["Ipu"]) -> Process:

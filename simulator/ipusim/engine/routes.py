@@ -57,7 +57,7 @@ class Routes:
             for hop in ring.hops:
                 users[hop].add(ipu)
         for link in (link for replica in replicas for link in self.links_of[replica] if link in users):
-            users[link].add(link)  # type: ignore[index]
+            users[link].add(link)
         return {
             ipu: list({frozenset(users[hop]): hop for hop in ring.hops}.values()) for ipu, ring in self.rings.items()
         }

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 from ipucompiler.errors import Error
 from ipucompiler.program import Program, Step
-from ipucompiler.program import phases as phases
 from ipusim.engine.actors import Ipu, Setting
 from ipusim.engine.fast_forward import FastForward
 from ipusim.engine.routes import Group, Routes, link_name

@@ -1,7 +1,7 @@
 """The SimPy environment and its links, with a record of everything that is under way."""
 
 from collections import defaultdict
-from collections.abc import Callable, Generator, Hashable, Sequence
+from collections.abc import Callable, Generator, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -80,9 +80,7 @@ class World:
             meeting.over.succeed()
         yield meeting.over
 
-    def who_waits(self) -> list[str]:
-        return [
-            f"{actor.name} waits for {', '.join(other.name for other in meeting.expected if other not in meeting.arrived)}"
-            for meeting in self.meetings.values()
-            for actor in meeting.arrived
-        ]
+    def who_waits(self) -> Iterator[str]:
+        for meeting in self.meetings.values():
+            missing = ", ".join(other.name for other in meeting.expected if other not in meeting.arrived)
+            yield from (f"{actor.name} waits for {missing}" for actor in meeting.arrived)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ipucompiler.program import Phase, Repeat, Step, phases
+from ipucompiler.program import HostCopy, Phase, Repeat, Step, phases
 from ipucompiler.target import Device
 from ipusim.engine.timeline import Span, Timing, Track, with_skips
 from ipusim.engine.work import Work
@@ -42,8 +42,8 @@ def chrome_trace(timing: Timing, clock_hz: float) -> dict[str, Any]:
 def _name(span: Span) -> str:
     if span.activity == "repeat":
         return "further trips"
-    if span.activity == "host" or (span.step and span.step.op) or span.activity == "transfer":
-        return f"{span.activity}: {row_name(span.step and span.step.op)}"
+    if span.step and (span.step.op or isinstance(span.step, HostCopy)):
+        return f"{span.activity}: {row_name(span.step.op)}"
     return span.activity
 
 

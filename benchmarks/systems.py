@@ -1,0 +1,44 @@
+"""What long runs and large systems cost the simulator. Run it with `python benchmarks/systems.py`."""
+
+import resource
+import time
+from typing import Any
+
+import ipusim
+
+REPEATS = 3
+
+
+def seconds(model: str, device: str, **options: Any) -> float:
+    """To compile and profile. The best of a few, so the planner's caches are warm on both sides of each ratio."""
+
+    def once() -> float:
+        start = time.process_time()
+        ipusim.compile(model, device, **options).profile()
+        return time.process_time() - start
+
+    return min(once() for _ in range(REPEATS))
+
+
+def compare(what: str, base: float, other: float, goal: float) -> None:
+    print(f"{what}: {base:.3f} s and {other:.3f} s, {other / base:.2f}x (goal: at most {goal}x)")
+
+
+def long_runs(model: str, device: str, **options: Any) -> None:
+    short, long = (seconds(model, device, iterations=count, **options) for count in (100, 100_000))
+    compare(f"{model} on {device} {options}, 100 and 100,000 iterations", short, long, 2)
+
+
+def many_replicas(model: str, **options: Any) -> None:
+    one, many = seconds(model, "m2000", **options), seconds(model, "pod256", replicas=64, **options)
+    compare(f"{model} {options}, 1 and 64 replicas of 4 IPUs", one, many, 3)
+
+
+if __name__ == "__main__":
+    long_runs("resnet50", "mk2")
+    long_runs("resnet50", "pod16", pipeline=True, replicas=4, io_tiles=32)
+    long_runs("mlp", "pod16", replicas=16)
+    many_replicas("mlp", pipeline=True, iterations=100)
+    many_replicas("bert-large", pipeline=True, iterations=100)
+    many_replicas("resnet50", pipeline=True, train="sgd", accumulate=16, iterations=1600)
+    print(f"Peak memory: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20:.2f} GiB (goal: under 1 GiB)")
