@@ -14,7 +14,7 @@ from ipusim.files import write_text
 if TYPE_CHECKING:
     from ipucompiler.importer.model_files import Model
     from ipucompiler.program import Program
-    from ipusim.engine.simulation import Timing
+    from ipusim.engine.timeline import Timing
 
 SCHEMA_VERSION = 1
 
