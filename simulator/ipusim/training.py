@@ -89,7 +89,7 @@ class TrainingState:
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write all that it takes to go on from here, whole or not at all."""
-        from ipusim.cli.arrays import write_arrays
+        from ipusim.arrays import write_arrays
 
         arrays, by_replica = {}, []
         for name in self._saved_names():
@@ -110,7 +110,7 @@ class TrainingState:
 
     def load(self, path: str | PathLike[str]) -> None:
         """The device, the number of replicas and the levers for fitting may differ from those that saved it."""
-        from ipusim.cli.arrays import read_arrays
+        from ipusim.arrays import read_arrays
 
         arrays = read_arrays(Path(path))
         try:

@@ -140,6 +140,11 @@ def test_reductions_with_ties_and_zeros(kind, seed):
     check_gradients(net, net.op("Reduce" + kind, x, axes, keepdims=keep), lambda x: REDUCTIONS[kind](x, axes, keep))
 
 
+def test_the_norm_of_zeros():
+    net = Net()
+    check_gradients(net, net.op("ReduceL2", net.feed(np.float32([[0, 0], [3, 4]])), [1]), lambda x: x.norm(2, 1, True))
+
+
 @pytest.mark.parametrize("seed", range(8))
 def test_matmul(seed):
     net = Net(seed)

@@ -66,7 +66,8 @@ def test_summed_gradients(combine):
 
 def test_recomputation_updates_running_statistics_once():
     twin = cnn()
-    steps = [trained(twin, {}, twin.batches(3), tile_exact=on, recompute=on) for on in (False, True)]
+    pooled = next(node.output[0] for node in twin.model.graph.node if node.op_type == "MaxPool")
+    steps = [trained(twin, train, twin.batches(3), tile_exact=True) for train in ({}, {"checkpoints": [pooled]})]
     assert len(steps[1].graph.ops) > len(steps[0].graph.ops)
     assert_match(*map(twin.weights_of, steps))
 

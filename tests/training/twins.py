@@ -67,7 +67,7 @@ def dense(net, x, inputs, outputs, bias=True):
 
 def mlp(widths=(9, 17, 13, 11, 5), batch=6, dtype=np.float32):
     net = Net(dtype=dtype)
-    x, layers = net.input(batch, widths[0]), []
+    x, layers = net.feed(np.zeros((batch, widths[0]), dtype)), []
     for inputs, outputs in pairwise(widths):
         x, layer = dense(net, x, inputs, outputs)
         x = net.op("Tanh", x)

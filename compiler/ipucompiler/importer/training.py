@@ -102,7 +102,7 @@ def _as_in_training(
 
 def _likely_weights(nodes: Sequence[onnx.NodeProto], stored: Mapping[str, Tensor], roots: Sequence[str]) -> list[str]:
     """The stored floats that the loss is computed from, less scalars, settings and statistics."""
-    reached, factors = set(roots), set()
+    reached, factors = set(roots), set[str]()
     for node in reversed(nodes):
         if not reached.isdisjoint(node.output):
             reached.update(_operands(node))

@@ -148,6 +148,12 @@ def _extreme_share(b: Builder, gradient: Tensor, result: Tensor, own: Tensor, ot
     )
 
 
+def _power_slope(b: Builder, gradient: Tensor, result: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    """An exponent of zero is not lowered, which would turn a base of zero into NaN."""
+    lowered = b.op("Where", b.op("Equal", y, 0), y, b.sub(y, 1))
+    return b.mul(b.mul(gradient, b.cast(y, x.dtype)), b.op("Pow", x, lowered))
+
+
 def _over_root(b: Builder, gradient: Tensor, square: Tensor) -> Tensor:
     return b.div(gradient, b.op("Sqrt", square))
 
@@ -165,7 +171,7 @@ elementwise("Mul", np.multiply, _CHEAP, lambda b, g, z, x, y: b.mul(g, y), lambd
 elementwise("Div", functions.divide, Rates(5, 5.25, 277),
             lambda b, g, z, x, y: b.div(g, y), lambda b, g, z, x, y: b.op("Neg", b.div(b.mul(g, z), y)))
 elementwise("Pow", functions.power, Rates(312, 325, 32),
-            lambda b, g, z, x, y: b.mul(b.mul(g, b.cast(y, x.dtype)), b.op("Pow", x, b.sub(y, 1))),
+            _power_slope,
             lambda b, g, z, x, y: _gate(b, b.op("Greater", x, 0), b.mul(b.mul(g, z), b.op("Log", x))))
 elementwise("Mod", np.mod, Rates(66.5, 75, 292),
             lambda b, g, *_: g, lambda b, g, z, x, y: b.mul(g, b.div(b.sub(z, x), y)))

@@ -9,16 +9,16 @@ from ipucompiler.ops.elementwise import Rates, elementwise
 from ipucompiler.ops.registry import OpDefinition, Results, like_input, register
 
 
-def _shifted_exponentials(b: Builder, op: Op) -> tuple[Tensor, Tensor, Tensor]:
+def _shifted_exponentials(b: Builder, op: Op, total_type: np.dtype) -> tuple[Tensor, Tensor, Tensor]:
     x, axes = op.inputs[0], op.attrs["axes"]
     shifted = b.sub(x, b.reduce("ReduceMax", x, axes))
     exponentials = b.op("Exp", shifted)
-    return shifted, exponentials, b.reduce("ReduceSum", exponentials, axes, widened(x.dtype))
+    return shifted, exponentials, b.reduce("ReduceSum", exponentials, axes, total_type)
 
 
 def _expand_softmax(b: Builder, op: Op) -> Tensor:
-    _, exponentials, total = _shifted_exponentials(b, op)
-    return b.mul(exponentials, b.cast(b.op("Reciprocal", total), op.output.dtype))
+    _, exponentials, total = _shifted_exponentials(b, op, widened(op.output.dtype))
+    return b.mul(exponentials, b.op("Reciprocal", total))
 
 
 def _softmax_gradient(b: Builder, op: Op, gradient: Tensor, _: int) -> Tensor:
@@ -27,14 +27,16 @@ def _softmax_gradient(b: Builder, op: Op, gradient: Tensor, _: int) -> Tensor:
 
 
 def _expand_log_softmax(b: Builder, op: Op) -> Tensor:
-    shifted, _, total = _shifted_exponentials(b, op)
-    return b.sub(shifted, b.cast(b.op("Log", total), op.output.dtype))
+    """The total is a double, charged as a float, so that a confident prediction's small loss survives beside the 1."""
+    shifted, _, total = _shifted_exponentials(b, op, np.dtype(np.float64))
+    return b.sub(shifted, b.op("LogOfTotal", total, to=widened(op.output.dtype)))
 
 
 def _log_softmax_gradient(b: Builder, op: Op, gradient: Tensor, _: int) -> Tensor:
     return b.sub(gradient, b.mul(b.op("Exp", op.output), b.reduce("ReduceSum", gradient, op.attrs["axes"])))
 
 
+elementwise("LogOfTotal", lambda total, to: np.log(total), Rates(6, 6))
 register("Softmax", OpDefinition(like_input, expand=_expand_softmax, gradient=_softmax_gradient))
 register("LogSoftmax", OpDefinition(like_input, expand=_expand_log_softmax, gradient=_log_softmax_gradient))
 
@@ -54,16 +56,15 @@ def _expand_normalize(b: Builder, op: Op) -> list[Tensor]:
     With `centred=False` the mean is taken to be zero, which gives RMS normalisation.
     """
     x, axes = op.inputs[0], op.attrs["axes"]
-    shape, wide = _statistics_shape(op), widened(x.dtype)
-    share = op.outputs[1].size / max(x.size, 1)
+    wide = widened(x.dtype)
     if op.attrs["centred"]:
-        mean = b.mul(b.reduce("ReduceSum", x, axes, wide), share)
-        x = b.sub(x, b.cast(mean, x.dtype))
+        mean = b.reduce("Mean", x, axes, wide)
+        x = b.sub(x, mean)
     else:
-        mean = b.full(shape, 0, wide)
-    variance = b.mul(b.reduce("ReduceSumSquare", x, axes, wide), share)
-    inverse_deviation = b.op("Rsqrt", b.add(variance, op.attrs["epsilon"]))
-    return [b.mul(x, b.cast(inverse_deviation, x.dtype)), mean, variance, inverse_deviation]
+        mean = b.full(_statistics_shape(op), 0, wide)
+    variance = b.reduce("MeanSquare", x, axes, wide)
+    inverse_deviation = b.op("InverseDeviation", variance, epsilon=op.attrs["epsilon"])
+    return [b.mul(x, inverse_deviation), mean, variance, inverse_deviation]
 
 
 def _normalize_gradients(b: Builder, op: Op, incoming: list[Tensor | None], _: list[bool]) -> list[Tensor]:
@@ -87,8 +88,13 @@ def _normalize_gradients(b: Builder, op: Op, incoming: list[Tensor | None], _: l
 def _normalize_grad(
     gradient: np.ndarray, result: np.ndarray, level: np.ndarray, slope: np.ndarray, inverse: np.ndarray, share: float
 ) -> np.ndarray:
-    return (gradient - result * (slope * share) - level * share) * inverse
+    total = result * (slope * -share)
+    total += gradient
+    total -= level * share
+    total *= inverse
+    return total
 
 
+elementwise("InverseDeviation", lambda variance, epsilon: 1 / np.sqrt(variance + epsilon), Rates(5, 5.25))
 elementwise("NormalizeGrad", _normalize_grad, Rates(3.5, 1.75))
 register("Normalize", OpDefinition(_infer_normalize, expand=_expand_normalize, gradients=_normalize_gradients))

@@ -33,16 +33,27 @@ def _sum_pool(windows: Sequence[Window], x: np.ndarray) -> np.ndarray:
 
 def _max_tap(windows: Sequence[Window], x: np.ndarray) -> np.ndarray:
     """Which tap of each window is the first to hold its maximum."""
-    largest, winner = _max_pool(windows, x), np.zeros((), np.int32)
-    for number, tap in reversed(list(enumerate(_taps(x, windows, np.nan)))):
-        winner = np.where(tap == largest, np.int32(number), winner)
+    largest = _max_pool(windows, x)
+    winner, searching = np.zeros(largest.shape, np.int32), np.ones(largest.shape, bool)
+    for tap in list(_taps(x, windows, np.nan if x.dtype.kind == "f" else np.iinfo(x.dtype).min))[:-1]:
+        searching &= tap != largest
+        winner += searching
     return winner
 
 
 def _max_unpool(windows: Sequence[Window], gradient: np.ndarray, winner: np.ndarray) -> np.ndarray:
-    """The windows are transposed ones, so their taps come in reverse order."""
-    pairs = list(zip(_taps(gradient, windows, 0), _taps(winner, windows, -1), strict=True))
-    return reduce(np.add, (tap * (won == number) for number, (tap, won) in enumerate(reversed(pairs))))
+    """Adds each gradient at the place of its winning tap. The windows are the transposes of those that pooled."""
+    field, (batch, channels) = [window.outputs for window in windows], gradient.shape[:2]
+    size = math.prod(field)
+    # One spare place at the end of each channel takes what falls outside the field.
+    result = np.zeros((batch * channels, size + 1), gradient.dtype)
+    if gradient.size:
+        pooled = gradient[0, 0].size
+        places = patches(np.arange(size).reshape(1, 1, *field), [window.transposed() for window in windows], size)
+        targets = places.reshape(-1).take(winner.reshape(-1, pooled) * pooled + np.arange(pooled))
+        targets += np.arange(0, result.size, size + 1)[:, None]
+        np.add.at(result.reshape(-1), targets.reshape(-1), gradient.reshape(-1))
+    return result[:, :size].reshape(batch, channels, *field)
 
 
 def _infer(op: Op) -> Results:

@@ -8,7 +8,7 @@ import numpy as np
 
 from ipucompiler.builder import Builder
 from ipucompiler.costs.vertices import reduce_cycles
-from ipucompiler.formats import widened
+from ipucompiler.formats import is_float, widened
 from ipucompiler.graph import Op, Tensor
 from ipucompiler.lowering import Lowering
 from ipucompiler.ops.registry import OpDefinition, Results, register
@@ -23,19 +23,25 @@ def _infer(op: Op) -> Results:
     return [(shape, op.attrs["to"])]
 
 
-def _reduce(op: Op, x: np.ndarray, combine: np.ufunc, square: bool) -> np.ndarray:
+def _reduce(op: Op, x: np.ndarray, combine: np.ufunc, square: bool, mean: bool) -> np.ndarray:
     initial = combine.identity
     if initial is None:
         lowest, highest = (-np.inf, np.inf) if x.dtype.kind == "f" else _integer_range(x.dtype)
         initial = lowest if combine is np.maximum else highest
-    return combine.reduce(x * x if square else x, op.attrs["axes"], x.dtype, keepdims=True, initial=initial)
+    dtype = op.output.dtype if op.output.dtype == np.float64 else x.dtype
+    result = combine.reduce(x * x if square else x, op.attrs["axes"], dtype, keepdims=True, initial=initial)
+    return result / _count(op) if mean else result
+
+
+def _count(op: Op) -> int:
+    return math.prod(op.inputs[0].shape[axis] for axis in op.attrs["axes"])
 
 
 def _integer_range(dtype: np.dtype) -> tuple[int, int]:
     return (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
 
 
-def _lower(lowering: Lowering, op: Op, combine: np.ufunc, square: bool) -> Placed:
+def _lower(lowering: Lowering, op: Op, combine: np.ufunc, kernel: Callable[[Op, np.ndarray], np.ndarray]) -> Placed:
     """Each tile first reduces what it holds. Only if an output's inputs span tiles are partials exchanged."""
     x, axes, dtype = op.inputs[0], op.attrs["axes"], op.output.dtype
     if not x.size:
@@ -52,7 +58,7 @@ def _lower(lowering: Lowering, op: Op, combine: np.ufunc, square: bool) -> Place
     assert layout is not None
 
     def vertex(box: int, piece: np.ndarray) -> np.ndarray:
-        return _reduce(op, piece, combine, square).reshape(layout.extents[:, box])
+        return kernel(op, piece).reshape(layout.extents[:, box])
 
     cycles = reduce_cycles(source.layout.elements, layout.elements, source.element_bytes, lowering.device.workers)
     if layout.shape == op.output.shape:
@@ -86,7 +92,9 @@ def _spread(builder: Builder, op: Op, gradient: Tensor, _: int) -> Tensor:
 
 
 def _square_gradient(builder: Builder, op: Op, gradient: Tensor, _: int) -> Tensor:
-    return builder.mul(op.inputs[0], builder.cast(builder.mul(gradient, 2), op.inputs[0].dtype))
+    """A vector of zeros gets zeros, even from under the root of a norm, whose slope there is infinite."""
+    doubled = builder.op("Where", builder.op("Equal", op.output, 0), 0, builder.mul(gradient, 2))
+    return builder.mul(op.inputs[0], builder.cast(doubled, op.inputs[0].dtype))
 
 
 def _extreme_gradient(builder: Builder, op: Op, gradient: Tensor, _: int) -> Tensor:
@@ -104,26 +112,28 @@ def _product_gradient(builder: Builder, op: Op, gradient: Tensor, _: int) -> Ten
     return builder.op("Where", builder.op("Equal", builder.reduce("ReduceSum", zeros, axes), zeros), others, 0)
 
 
-def _reduction(op_type: str, combine: np.ufunc, gradient: Callable[..., Tensor], square: bool = False) -> None:
-    kernel, lower = partial(_reduce, combine=combine, square=square), partial(_lower, combine=combine, square=square)
-    register(op_type, OpDefinition(_infer, kernel, lower, gradient=gradient))
+def _reduction(
+    op_type: str, combine: np.ufunc, gradient: Callable[..., Tensor] | None, square: bool = False, mean: bool = False
+) -> None:
+    kernel = partial(_reduce, combine=combine, square=square, mean=mean)
+    register(op_type, OpDefinition(_infer, kernel, partial(_lower, combine=combine, kernel=kernel), gradient=gradient))
 
 
 _reduction("ReduceSum", np.add, _spread)
 _reduction("ReduceSumSquare", np.add, _square_gradient, square=True)
+_reduction("Mean", np.add, None, mean=True)
+_reduction("MeanSquare", np.add, None, square=True, mean=True)
 _reduction("ReduceProd", np.multiply, _product_gradient)
 _reduction("ReduceMax", np.maximum, _extreme_gradient)
 _reduction("ReduceMin", np.minimum, _extreme_gradient)
 
 
-def _count(op: Op) -> int:
-    return math.prod(op.inputs[0].shape[axis] for axis in op.attrs["axes"])
-
-
 def _expand_mean(builder: Builder, op: Op) -> Tensor:
-    x = op.inputs[0]
-    total = builder.reduce("ReduceSum", x, op.attrs["axes"], widened(x.dtype))
-    return builder.cast(builder.div(total, _count(op)), op.output.dtype)
+    """Floats are scaled by the reduction itself. Integers must be summed first."""
+    x, axes = op.inputs[0], op.attrs["axes"]
+    if is_float(x.dtype):
+        return builder.reduce("Mean", x, axes, op.output.dtype)
+    return builder.cast(builder.div(builder.reduce("ReduceSum", x, axes), _count(op)), op.output.dtype)
 
 
 def _mean_gradient(builder: Builder, op: Op, gradient: Tensor, index: int) -> Tensor:

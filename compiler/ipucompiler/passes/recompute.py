@@ -3,7 +3,7 @@
 from collections import defaultdict
 from dataclasses import replace
 
-from ipucompiler.graph import Graph, Kind, Op, Phase, Tensor
+from ipucompiler.graph import Graph, Op, Phase, Tensor
 from ipucompiler.options import Options
 from ipucompiler.passes.aliases import Storage
 from ipucompiler.passes.dead_code import has_effect, remove_dead_code
@@ -44,8 +44,7 @@ def recompute(graph: Graph, device: Device, options: Options) -> None:
 
 def _can_repeat(op: Op) -> bool:
     """What came from another IPU stays, and is not fetched again."""
-    producers = (x.producer for x in op.inputs if x.producer and x.kind is Kind.INTERMEDIATE)
-    return not has_effect(op) and all(producer.ipu == op.ipu for producer in producers)
+    return not has_effect(op) and op.type != "IpuCopy"
 
 
 def _compute_when_needed(graph: Graph, again: set[Tensor]) -> None:

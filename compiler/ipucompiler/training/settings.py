@@ -140,7 +140,8 @@ class Training(Hyperparameters):
         if self.optimiser not in DEFAULTS:
             raise ValueError(f"has no optimiser {self.optimiser!r}. {suggest(self.optimiser, DEFAULTS)}")
         known = (*DEFAULTS[self.optimiser], *_OF_EVERY_OPTIMISER)
-        for name in (name for part in (self, *self.groups) for name in part.given() if name not in known):
+        given = [*self.given(), *(name for group in self.groups for name in group.given())]
+        for name in (name for name in given if name not in known):
             raise ValueError(
                 f"gives {name}, which {self.optimiser} does not have. It has {', '.join(sorted({*known}))}."
             )
@@ -170,9 +171,10 @@ class Training(Hyperparameters):
         """Under None stand the values of a weight that is in no group."""
         shared = Values(**DEFAULTS[self.optimiser] | self.given(), loss_scaling=self.loss_scaling)
         values = dict.fromkeys([None, *weights], shared)
-        for part in (*self.groups, *self.all_clips):
-            changes = part.given() if isinstance(part, Group) else {"max_gradient_norm": part.max_norm}
-            for name in weights if part.weights is None else part.weights:
+        parts: list[tuple[tuple[str, ...] | None, dict[str, Any]]] = [(x.weights, x.given()) for x in self.groups]
+        parts += [(clip.weights, {"max_gradient_norm": clip.max_norm}) for clip in self.all_clips]
+        for members, changes in parts:
+            for name in weights if members is None else members:
                 if name not in values:
                     raise ValueError(f"{name!r} is not among the trained weights. {suggest(name, weights)}")
                 values[name] = values[name]._replace(**changes)
