@@ -3,8 +3,7 @@
 It has the sizes of LLaMA 7B (Touvron et al., 2023), and is written in plain ops, as exporters write it.
 """
 
-import os
-import subprocess
+import json
 import sys
 import tempfile
 from itertools import count
@@ -12,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+from processes import measure
 
 from ipusim.models.sketch import Sketch
 
@@ -60,21 +60,14 @@ def decoder() -> onnx.ModelProto:
     return net.finish({op("MatMul", norm(x), weight(WIDTH, VOCABULARY)): [1, TOKENS, VOCABULARY]}).proto
 
 
-def measure(model: str, expected_status: int) -> tuple[float, float]:
-    """The processor's seconds and the peak MiB of `ipusim run` in a new process."""
-    process = subprocess.Popen([sys.executable, "-m", "ipusim", "run", model], stdout=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    assert os.waitstatus_to_exitcode(status) == expected_status
-    return usage.ru_utime + usage.ru_stime, usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
-
-
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         path, proto = Path(folder, "decoder.onnx"), decoder()
         path.write_bytes(proto.SerializeToString())
-        rounds = [[measure("bert-base", 0), measure(str(path), 3)] for _ in range(ROUNDS)]
-    (bert_seconds, _), (seconds, mebibytes) = np.min(rounds, axis=0)
+        command = (sys.executable, "-m", "ipusim", "run", "--json", "-")
+        rounds = [(measure(*command, "bert-base"), measure(*command, path)) for _ in range(ROUNDS)]
+    bert, large = map(min, zip(*rounds, strict=True))
     parameters = sum(np.prod(stored.dims) for stored in proto.graph.initializer)
-    print(f"{parameters / 1e9:.1f} billion parameters do not fit, as expected")
-    print(f"time:   {seconds:.1f} s, {seconds / bert_seconds:.1f}x bert-base (goal: {TIME_GOAL}x at most)")
-    print(f"memory: {mebibytes:.0f} MiB (goal: under {MEMORY_GOAL_MIB})")
+    print(f"{parameters / 1e9:.1f} billion parameters; fits: {json.loads(large.out)['memory']['fits']}")
+    print(f"time:   {large.seconds:.1f} s, {large.seconds / bert.seconds:.1f}x bert-base (goal: {TIME_GOAL}x at most)")
+    print(f"memory: {large.peak_mib:.0f} MiB (goal: under {MEMORY_GOAL_MIB})")

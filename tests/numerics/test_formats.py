@@ -146,6 +146,20 @@ def test_half_sums_squares_in_float(op_type):
     check_half(net)
 
 
+@pytest.mark.parametrize("dtype", [f32, f16])
+def test_half_sums_squares_over_windows_in_float(dtype):
+    net = Net(dtype=dtype)
+    net.op("LRN", net.feed(net.random(1, 8, 3, 3) * 500), size=3)
+    check_half(net)
+
+
+def test_half_tells_apart_the_values_that_set_a_shape():
+    net = Net()
+    net.op("Range", f32(4000), net.feed(f32(4096)), f32(1))
+    executable = ipusim.compile(net.model(), "tiny", precision="fp16")
+    assert [len(*executable.run({"x0": f32(limit)}).values()) for limit in (4096, 4097)] == [96, 97]
+
+
 def test_batch_norm_is_folded_before_it_is_rounded():
     net = Net()
     conv = net.op("Conv", net.input(1, 3, 6, 6), net.weight(4, 3, 3, 3, scale=1e5))

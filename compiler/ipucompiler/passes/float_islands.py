@@ -2,8 +2,9 @@
 
 Half holds whole numbers only up to 2048, and nothing past 65504. So these stay in float:
 
-- what is computed from wide integers, such as positions, and what is computed to become one, such as indices;
-- sums of squares;
+- what is computed from wide integers, such as positions, and what is computed to become one, such as indices
+  and shapes;
+- sums of squares, and what a half model itself widens to float;
 - a product or quotient with a scalar that half cannot hold.
 
 An island spreads through cheap ops, and ends where it meets a half tensor, a real matrix product or a bounded function.
@@ -16,7 +17,7 @@ from ipucompiler.graph import Graph, Kind, Op, Tensor
 from ipucompiler.ops.registry import definition
 from ipucompiler.passes.rewriting import scalar_value
 
-_SUMS = ("ReduceSum", "ReduceMean")
+_SUMS = ("ReduceSum", "ReduceMean", "SumPool")
 _BOUNDED = ("Sin", "Cos", "Tanh", "Sigmoid", "Erf", "Softmax", "Normalize")
 _HALF = np.finfo(HALF)
 
@@ -37,7 +38,7 @@ def float_islands(graph: Graph) -> set[Op | Tensor]:
 def _becoming_integers(graph: Graph) -> set[Op | Tensor]:
     wide: set[Op | Tensor] = set()
     for op in reversed(graph.ops):
-        makes_integers = op.type == "Cast" and _is_wide_integer(op.output.dtype)
+        makes_integers = op.type == "Guard" or (op.type == "Cast" and _is_wide_integer(op.output.dtype))
         if makes_integers or (_is_cheap(op) and not wide.isdisjoint(op.outputs)):
             floats = [x for x in op.inputs if is_convertible(x.dtype)]
             wide.update([op, *floats] if floats else ())
@@ -48,14 +49,23 @@ def _becoming_integers(graph: Graph) -> set[Op | Tensor]:
 def _starts_island(op: Op, readers: dict[Tensor, list[Op | None]]) -> bool:
     if not (op.outputs and is_convertible(op.output.dtype)):
         return False
-    if op.type == "Cast":
-        return _is_wide_integer(op.inputs[0].dtype)
+    if op.type == "Cast" and _is_wide_integer(op.inputs[0].dtype):
+        return True
+    if op.type in ("Cast", *_SUMS):
+        return op.inputs[0].dtype.itemsize == HALF.itemsize < op.output.dtype.itemsize
     if op.type == "Mul" and op.inputs[0] is op.inputs[1]:
-        return all(reader and reader.type in _SUMS for reader in readers[op.output])
+        return _is_only_summed(op.output, readers)
     if op.type in ("Mul", "Div"):
         factors = [abs(value) for value in map(scalar_value, op.inputs) if value and np.isfinite(value)]
         return any(not float(_HALF.smallest_normal) <= factor <= float(_HALF.max) for factor in factors)
     return op.type == "ReduceSumSquare"
+
+
+def _is_only_summed(tensor: Tensor, readers: dict[Tensor, list[Op | None]]) -> bool:
+    return all(
+        op and (op.type in _SUMS or (definition(op).is_view and _is_only_summed(op.output, readers)))
+        for op in readers[tensor]
+    )
 
 
 def _is_wide_integer(dtype: np.dtype) -> bool:

@@ -76,7 +76,7 @@ class _Converter:
                 op.inputs = [converted(x, self.stored_as.get(x, x.dtype)) for x in op.inputs]
             else:
                 # A cast or a sum reads any type, so nothing need be converted for it.
-                if not (op.type in ("Cast", "ReduceSumSquare") and op.inputs[0].kind is not Kind.CONSTANT):
+                if not (op.type in ("Cast", "ReduceSum", "ReduceSumSquare") and op.inputs[0].kind is not Kind.CONSTANT):
                     op.inputs = [converted(x, dtype, op.type in _GUARDS) for x in op.inputs]
                 self._retype_results(op, dtype)
             graph.ops.append(op)

@@ -9,6 +9,7 @@ import numpy as np
 
 from ipucompiler.arithmetic import HALF_MAX
 from ipucompiler.graph import Graph, Op, Tensor
+from ipucompiler.ops.registry import definition
 from ipusim.executable import DoesNotFitWarning, Executable
 from ipusim.values.runner import Machine, Runner
 from ipusim.values.whole import WholeMachine
@@ -111,6 +112,9 @@ def _onset(
         sources = _compared_inputs(op, position, errors)
         wrong = [x for x in sources if errors[x.name] > TOLERANCE]
         if not wrong:
+            # A view makes no error. It is met first when merging it with another lost the name between them.
+            while definition(op).is_view and op.inputs[0].name not in errors and op.inputs[0].producer:
+                op = op.inputs[0].producer
             before = max((errors[x.name] for x in sources), default=0)
             return Onset(op.name, op.origin.type, before, errors[tensor.name], _largest(np.array(wanted[tensor.name])))
         tensor = min(wrong, key=lambda x: position[x.producer or op])
