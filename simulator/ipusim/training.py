@@ -14,6 +14,7 @@ from ipucompiler.graph import Tensor
 from ipucompiler.training.settings import Training
 from ipucompiler.training.step import CHANGEABLE, STEP_COUNTER, State, TrainingStep
 from ipucompiler.validation import validate
+from ipusim.arrays import read_arrays, write_arrays
 
 if TYPE_CHECKING:
     from ipusim.executable import Executable
@@ -89,8 +90,6 @@ class TrainingState:
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write all that it takes to go on from here, whole or not at all."""
-        from ipusim.arrays import write_arrays
-
         arrays, by_replica = {}, []
         for name in self._saved_names():
             first, *others = self._variables.current(name)
@@ -110,8 +109,6 @@ class TrainingState:
 
     def load(self, path: str | PathLike[str]) -> None:
         """The device, the number of replicas and the levers for fitting may differ from those that saved it."""
-        from ipusim.arrays import read_arrays
-
         arrays = read_arrays(Path(path))
         try:
             header = json.loads(arrays.pop(_HEADER).tobytes())

@@ -26,6 +26,12 @@ def test_a_lone_layer_has_three_products_and_one_update():
     assert list(step.outputs) == ["y"]
 
 
+def test_a_lone_embedding_has_no_gradient_for_its_indices():
+    net = Net()
+    net.op("Gather", net.weight(9, 4), net.feed([1, 1, 7]))
+    assert phases_of(ipusim.compile(net.model(), "tiny", train="sgd"), "ScatterAdd") == ["backward"]
+
+
 def test_a_network_computes_no_gradient_for_its_input():
     assert phases_of(ipusim.compile("mlp", "tiny", train="sgd"), "MatMul").count("backward") == 5
 

@@ -71,6 +71,7 @@ def elementwise(
             kernel,
             partial(lower_elementwise, rates=rates, kernel=kernel),
             gradient=gradient if derivatives else None,
+            ufunc=function if isinstance(function, np.ufunc) else None,
             is_elementwise=True,
             is_exact=is_exact,
         ),
@@ -214,7 +215,7 @@ elementwise("Asinh", np.arcsinh, Rates(15, 9), lambda b, g, z, x: _over_root(b, 
 elementwise("Acosh", np.arccosh, Rates(15, 9), lambda b, g, z, x: _over_root(b, g, b.sub(b.mul(x, x), 1)))
 elementwise("Atanh", np.arctanh, Rates(15, 9), lambda b, g, z, x: b.div(g, b.sub(1, b.mul(x, x))))
 
-elementwise("Relu", lambda x: np.maximum(x, x.dtype.type(0)), _CHEAP,
+elementwise("Relu", functions.relu, _CHEAP,
             lambda b, g, z, x: b.op("ReluGrad", g, z), is_exact=True)
 elementwise("ReluGrad", lambda g, z: g * (z > 0), _CHEAP, is_exact=True)
 elementwise("Tanh", np.tanh, Rates(5, 0.5), lambda b, g, z, x: b.mul(g, b.sub(1, b.mul(z, z))))

@@ -1,9 +1,11 @@
 """Softmax and normalisation. On the chip these are chains of reductions and broadcasts, and so they are here."""
 
+import math
+
 import numpy as np
 
 from ipucompiler.builder import Builder
-from ipucompiler.formats import widened
+from ipucompiler.formats import HALF, widened
 from ipucompiler.graph import Op, Tensor
 from ipucompiler.ops.elementwise import Rates, elementwise
 from ipucompiler.ops.registry import OpDefinition, Results, like_input, register
@@ -17,8 +19,11 @@ def _shifted_exponentials(b: Builder, op: Op, total_type: np.dtype) -> tuple[Ten
 
 
 def _expand_softmax(b: Builder, op: Op) -> Tensor:
-    _, exponentials, total = _shifted_exponentials(b, op, widened(op.output.dtype))
-    return b.mul(exponentials, b.op("Reciprocal", total))
+    """As in ONNX's definition, a total of halves is rounded to half, unless it could overflow."""
+    x = op.inputs[0]
+    fits_half = x.dtype == HALF and math.prod(x.shape[axis] for axis in op.attrs["axes"]) <= float(np.finfo(HALF).max)
+    _, exponentials, total = _shifted_exponentials(b, op, HALF if fits_half else widened(x.dtype))
+    return b.mul(exponentials, b.op("InverseOfTotal", total, to=widened(x.dtype)))
 
 
 def _softmax_gradient(b: Builder, op: Op, gradient: Tensor, _: int) -> Tensor:
@@ -28,7 +33,12 @@ def _softmax_gradient(b: Builder, op: Op, gradient: Tensor, _: int) -> Tensor:
 
 def _expand_log_softmax(b: Builder, op: Op) -> Tensor:
     """The total is a double, charged as a float, so that a confident prediction's small loss survives beside the 1."""
-    shifted, _, total = _shifted_exponentials(b, op, np.dtype(np.float64))
+    shifted, exponentials, total = _shifted_exponentials(b, op, np.dtype(np.float64))
+    if op.output.dtype == total.dtype:
+        # Nothing is wider than a double, so there the ones are summed apart from the rest.
+        ones = b.op("Floor", exponentials)
+        rest, ties = (b.reduce("ReduceSum", x, op.attrs["axes"]) for x in (b.sub(exponentials, ones), ones))
+        return b.sub(shifted, b.op("Log1p", b.add(rest, b.sub(ties, 1))))
     return b.sub(shifted, b.op("LogOfTotal", total, to=widened(op.output.dtype)))
 
 
@@ -36,6 +46,7 @@ def _log_softmax_gradient(b: Builder, op: Op, gradient: Tensor, _: int) -> Tenso
     return b.sub(gradient, b.mul(b.op("Exp", op.output), b.reduce("ReduceSum", gradient, op.attrs["axes"])))
 
 
+elementwise("InverseOfTotal", lambda total, to: 1 / total, Rates(3, 3))
 elementwise("LogOfTotal", lambda total, to: np.log(total), Rates(6, 6))
 register("Softmax", OpDefinition(like_input, expand=_expand_softmax, gradient=_softmax_gradient))
 register("LogSoftmax", OpDefinition(like_input, expand=_expand_log_softmax, gradient=_log_softmax_gradient))

@@ -10,8 +10,12 @@ def order_assignments(graph: Graph) -> None:
 
     def safe(tensor: Tensor, writers: dict[Tensor, Op]) -> Tensor:
         writer = min((writers[x] for x in storage[tensor] if x in writers), key=lambda op: op.name, default=None)
+        if not writer:
+            return tensor
         # Expanding to the same shape is a real copy.
-        return builder.follow(tensor.producer or writer).op("Expand", tensor, shape=tensor.shape) if writer else tensor
+        copy = builder.follow(tensor.producer or writer).op("Expand", tensor, shape=tensor.shape)
+        copy.declared = tensor.declared
+        return copy
 
     graph.ops = []
     for ops in sections:

@@ -17,7 +17,7 @@ def back_propagate(
 ) -> dict[Tensor, Tensor]:
     """Append the backward pass of `ops`. Gives the gradient of each source that the seeded tensors depend on."""
     sources = list(sources)
-    active = set(sources)
+    active = {tensor for tensor in sources if is_float(tensor.dtype)}
     for op in ops:
         if not active.isdisjoint(op.inputs) and op.type != "Detach":
             active.update(tensor for tensor in op.outputs if is_float(tensor.dtype))
