@@ -153,17 +153,17 @@ def in_prose(plan: Plan, device: Device) -> str:
 
 
 def _split_picture(plan: Plan) -> RenderableType:
-    picture, legend = Table.grid(padding=(0, 2)), {}
+    picture, legend = Table.grid(padding=(0, 2)), dict[Cut, None]()
     grids = []
     for sign, (name, (rows, columns)) in zip(("x", "=", ""), matrices(plan).items(), strict=True):
         heading = f"{name} {rows.parts:,} x {columns.parts:,}"
         grids += [Text("\n".join([heading, *_grid(rows, columns)]), no_wrap=True), Text(f"\n\n{sign}")]
         legend |= dict.fromkeys((rows, columns))
     picture.add_row(*grids)
-    cuts = "; ".join(f"{cut.name} ({cut.size:,}) in {cut.parts:,}" for cut in legend)
+    cuts = "; ".join(f"{cut.name} ({cut.size:,}) into {cut.parts:,}" for cut in legend)
     groups = plan.problem.groups
     per_group = f" The picture shows one of {groups:,} groups." * (groups > 1)
-    return Group(picture, f"## is one tile's share. Parts: {cuts}.{per_group}")
+    return Group(picture, f"## is one tile's share. The cuts: {cuts}.{per_group}")
 
 
 def _grid(rows: Cut, columns: Cut) -> Iterator[str]:

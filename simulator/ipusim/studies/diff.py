@@ -53,7 +53,9 @@ def diff(before: Profile, after: Profile) -> Difference:
         if _substance(old_ops.get(key)) != _substance(new_ops.get(key))
     ]
     return Difference(
-        *(_changes(part(old), part(new)) for part in (_settings, _time, _memory)),
+        settings=_changes(_settings(old), _settings(new)),
+        time=_changes(_time(old), _time(new)),
+        memory=_changes(_memory(old), _memory(new)),
         tiles_changed=int((old_tiles != new_tiles).sum()) if old_tiles.shape == new_tiles.shape else None,
         ops=sorted(ops, key=lambda change: -abs(change.cycles)),
     )

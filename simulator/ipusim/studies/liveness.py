@@ -6,13 +6,13 @@ from collections.abc import Iterator
 import numpy as np
 
 from ipucompiler.memory import IpuMemory
-from ipucompiler.program import Program, Use
+from ipucompiler.program import Buffer, Program, Use
 from ipucompiler.tiles.layout import PerTile
 
 
 def live_bytes(memory: IpuMemory) -> Iterator[tuple[PerTile, dict[Use, PerTile]]]:
     """What each tile holds at each step, in all and by use. The arrays are updated in place."""
-    changes = defaultdict(list)
+    changes: dict[int, list[tuple[Buffer, np.ufunc]]] = defaultdict(list)
     for buffer, (first, last) in memory.lifetimes.items():
         changes[first].append((buffer, np.add))
         changes[last + 1].append((buffer, np.subtract))

@@ -11,8 +11,7 @@ RESULTS = ("cycles", "seconds", "micro_batches_per_second", "samples_per_second"
 
 
 def bound_dims(profile: Profile) -> Mapping[str, int]:
-    assert profile.model and profile.program
-    return {**profile.model.default_dims, **profile.program.options.dims}
+    return {**profile.model.default_dims, **profile.program.options.dims} if profile.model and profile.program else {}
 
 
 def samples_per_second(profile: Profile) -> float:

@@ -185,7 +185,7 @@ class ProportionSearch:
 
     def _move_alone(self) -> None:
         """Climbs from the best trial. When that is exhausted, the runners-up follow for as long as the work allows."""
-        limit, explored = self.steps + _LONE_STEPS, set()
+        limit, explored = self.steps + _LONE_STEPS, set[Trial]()
         while self.steps < limit and len(explored) < min(len(self.trials), _MOST_EXPLORED):
             trial = min((x for x in self.trials.values() if x not in explored), key=lambda x: x.rank)
             best = self.best

@@ -27,7 +27,7 @@ _SLIDER_STEPS = 400_000
 
 
 def profile_page(profile: Profile) -> str:
-    if profile.program is None or profile.model is None:
+    if profile.program is None:
         raise Error("a stored profile cannot be drawn. Compile the model again, with --html FILE.")
     options, views = profile.program.options, Views()
     compiled_at = options.memory_proportion.get("default", DEFAULT_PROPORTION)
@@ -44,7 +44,7 @@ def profile_page(profile: Profile) -> str:
         "profile.html",
         data,
         profile=profile.data,
-        remedies=[] if profile.fits else [remedy for remedy in remedies(profile) if remedy.fits],
+        remedies=[x for x in remedies(profile) if x.fits] if profile.model and not profile.fits else [],
         compiled_at=compiled_at,
         best=best(sorted(stops, key=lambda stop: abs(stop["proportion"] - compiled_at))),
         has_exceptions=bool(options.memory_proportion.keys() - {"default"}),
@@ -52,17 +52,20 @@ def profile_page(profile: Profile) -> str:
 
 
 def _stops(profile: Profile, compiled_at: float, views: Views) -> Iterator[Row]:
-    """The slider moves the default proportion. Stops that lead to the same plans share one compilation."""
+    """The slider moves the default proportion. Stops that lead to the same plans share one compilation.
+
+    A hand-written tile program has no model to compile again, and so has one stop.
+    """
     program, model = profile.program, profile.model
-    assert program and model
+    assert program
     by_effect: dict[Hashable, Row] = {}
     steps = 0
-    for proportion in dict.fromkeys((compiled_at, *SLIDER_STOPS)):
+    for proportion in dict.fromkeys((compiled_at, *SLIDER_STOPS)) if model else [compiled_at]:
         if (effect := effect_of(proportion, program)) not in by_effect:
             if sum(map(len, views.packed)) > _SLIDER_BYTES or steps > _SLIDER_STEPS:
                 return
             setup = Setup.of(program).updated(Setup(options={"memory_proportion": {"default": proportion}}))
-            shown = profile if proportion == compiled_at else setup.compile(model).profile()
+            shown = setup.compile(model).profile() if model and proportion != compiled_at else profile
             by_effect[effect] = results(shown) | {"view": views.add(shown)}
             steps += step_count(shown.program or program)
         yield {"proportion": proportion, **by_effect[effect]}

@@ -29,7 +29,7 @@ def timeline(timing: Timing, program: Program, number_of: Callable[[str], int]) 
         links=dict(busiest[:_MOST_OTHER_LANES] if len(timing.ipus) > 1 else ()),
     )
     labels, lanes = [], defaultdict(list)
-    for event in chrome_trace(shown, program.device)["traceEvents"]:
+    for event in chrome_trace(shown, program.device.clock_hz)["traceEvents"]:
         if event["ph"] == "M":
             labels.append(event["args"]["name"])
         elif event["cat"] != "idle":

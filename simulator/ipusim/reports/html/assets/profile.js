@@ -65,6 +65,7 @@ async function moveTo(stop) {
   document.body.dataset.proportion = DATA.stops[stop].proportion;
 }
 
+for (const part of document.querySelectorAll(".slider, .by-proportion")) part.hidden = DATA.stops.length < 2;
 byId("proportion").max = DATA.stops.length - 1;
 byId("proportion").oninput = (event) => moveTo(Number(event.target.value));
 byId("as-compiled").onclick = () => moveTo(COMPILED);
