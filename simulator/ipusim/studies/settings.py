@@ -4,19 +4,17 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 from ipucompiler import device_files
 from ipucompiler.errors import Error
+from ipucompiler.importer.model_files import Model, ModelSource
 from ipucompiler.options import Options
+from ipucompiler.program import Program
 from ipucompiler.target import Device
 from ipucompiler.validation import Settings, read_toml, validate
 from ipusim import files
-
-if TYPE_CHECKING:
-    from ipucompiler.importer.model_files import Model, ModelSource
-    from ipucompiler.program import Program
-    from ipusim.executable import Executable
+from ipusim.executable import Executable, compile
 
 FORMAT_VERSION = 1
 
@@ -41,7 +39,7 @@ class Setup:
     """Keywords of `ipusim.compile`."""
 
     @classmethod
-    def of(cls, program: "Program") -> Self:
+    def of(cls, program: Program) -> Self:
         """What would compile it again, without calling the user's `on_pass`."""
         options, tiles = program.options, program.device.tiles_per_ipu + program.options.io_tiles
         given = {name: getattr(options, name) for name in sorted(options.model_fields_set - {"on_pass"})}
@@ -53,9 +51,7 @@ class Setup:
     def checked_options(self) -> Options:
         return validate(Options, self.options, "bad option")
 
-    def compile(self, model: "ModelSource | Model") -> "Executable":
-        from ipusim.executable import compile
-
+    def compile(self, model: ModelSource | Model) -> Executable:
         return compile(model, self.load_device(), **self.options)
 
     def updated(self, other: "Setup") -> Self:

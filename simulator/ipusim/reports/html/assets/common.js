@@ -47,12 +47,12 @@ function axis(title, more = {}) {
 }
 
 // A dashed line across a plot, which its axis always takes in.
-function limit(along, at, text) {
+function limit(along, at, text, textposition = "end") {
   const across = along === "y" ? "x" : "y";
   return {
     type: "line", [`${across}ref`]: "paper", [`${across}0`]: 0, [`${across}1`]: 1, [`${along}0`]: at, [`${along}1`]: at,
     line: { color: VERMILION, width: 1.5, dash: "dash" },
-    label: { text, textposition: "end", font: { color: "#b84a00", size: 11 }, yanchor: along === "y" ? "bottom" : "top" },
+    label: { text, textposition, font: { color: "#b84a00", size: 11 }, yanchor: along === "y" ? "bottom" : "top" },
   };
 }
 

@@ -52,7 +52,9 @@ function drawChip() {
     margin: { l: 0, r: 0, t: 2, b: 2 },
     xaxis: { ...hidden, range: [-1, columns] },
     yaxis: { ...hidden, range: [Math.ceil(tiles.length / columns), -1], scaleanchor: "x" },
-    shapes: [{ type: "rect", x0: x - 0.6, x1: x + 0.6, y0: y - 0.6, y1: y + 0.6, line: { color: "black", width: 2.5 } }],
+    // Two outlines, so that one of them shows on any colour.
+    shapes: [{ color: INK, width: 4 }, { color: "white", width: 1.5 }].map((line) =>
+      ({ type: "rect", x0: x - 0.6, x1: x + 0.6, y0: y - 0.6, y1: y + 0.6, line })),
   }, (point) => chooseTile(point.y * columns + point.x));
 
   const peak = ipu.peak[tile];
@@ -82,7 +84,7 @@ function drawLiveness() {
       line: { width: 0, shape: "hv" }, hovertemplate: `${label(kind)} %{y:.1f} KiB<extra></extra>`,
     })),
     {
-      ...common, y: inKib(live.fullest), name: "fullest tile", line: { width: 0.7, color: INK, shape: "hv" },
+      ...common, y: inKib(live.fullest), name: "fullest tile", line: { width: 0.6, color: GREY, shape: "hv" },
       hovertemplate: "<b>%{customdata}</b><br>fullest tile %{y:.1f} KiB<extra></extra>",
     },
   ], {

@@ -55,7 +55,7 @@ async function moveTo(stop) {
   }
   drawSummary();
   drawCurve("time-curve", (one) => 1e3 * one.seconds, "ms a run");
-  drawCurve("memory-curve", (one) => one.max_tile_bytes / KIB, "KiB", { shapes: [limit("y", CAPACITY / KIB, "tile memory")] });
+  drawCurve("memory-curve", (one) => one.max_tile_bytes / KIB, "KiB", { shapes: [limit("y", CAPACITY / KIB, "tile memory", "start")] });
   drawMemory();
   drawSystem();
   drawCycles();

@@ -39,7 +39,7 @@ function drawLines(id, value, title, more) {
 
 function drawPlots() {
   drawLines("throughput", (point) => point.samples_per_second, "samples/s");
-  const shapes = DATA.tileBytes ? [limit("y", DATA.tileBytes / KIB, "tile memory")] : [];
+  const shapes = DATA.tileBytes ? [limit("y", DATA.tileBytes / KIB, "tile memory", "start")] : [];
   drawLines("memory", (point) => point.max_tile_bytes / KIB, "KiB on the worst tile", { shapes });
 }
 
