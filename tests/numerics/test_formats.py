@@ -7,7 +7,7 @@ from onnx.reference import ReferenceEvaluator
 import ipusim
 from ipucompiler.arithmetic import NEAREST
 from ipucompiler.formats import HALF
-from ipusim.values.float_check import check_against_float
+from ipusim import check_against_float
 from oracles import Net, assert_match, check, onnxruntime_outputs
 
 BOTH_DEPTHS = pytest.mark.parametrize("tile_exact", [False, True])

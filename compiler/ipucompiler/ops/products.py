@@ -139,9 +139,15 @@ def _convolve(
     results = []
     for start in range(0, len(x), images):
         block = columns[start : start + images]
-        results.append(
-            _multiply(op, arithmetic, weights, block.reshape(len(block), groups, weights.shape[2], positions), sums)
-        )
+        if windows and windows[-1].taps > windows[-1].outputs:
+            # As in a weight gradient: the taps are the long, contiguous runs, and one image's product would be thin.
+            rows = np.moveaxis(block, range(-len(windows), 0), range(1, 1 + len(windows)))
+            rows = rows.reshape(len(block) * positions, groups, weights.shape[2]).transpose(1, 2, 0)
+            product = _multiply(op, arithmetic, weights, rows, sums)
+            results.append(product.reshape(len(w), len(block), positions).swapaxes(0, 1))
+        else:
+            unrolled = block.reshape(len(block), groups, weights.shape[2], positions)
+            results.append(_multiply(op, arithmetic, weights, unrolled, sums))
     return (results[0] if len(results) == 1 else np.concatenate(results)).reshape(len(x), len(w), *outputs)
 
 
