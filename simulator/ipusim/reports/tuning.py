@@ -6,6 +6,7 @@ from typing import Any
 
 from rich.console import Group, RenderableType
 
+from ipucompiler.importer.structure import node_name
 from ipusim.profile import Profile
 from ipusim.reports import words
 from ipusim.reports.tables import table, text, verdict
@@ -52,7 +53,7 @@ def popart_lines(tuned: Tuned) -> Iterator[str]:
     for options in "convolutionOptions", "matmulOptions":
         yield f'opts.{options} = {{"availableMemoryProportion": "{default}"}}'
     for node in tuned.executable.model.proto.graph.node:
-        if node.output and (proportion := exceptions.get(node.name or node.output[0])):
+        if node.output and (proportion := exceptions.get(node_name(node))):
             yield f"builder.setAvailableMemoryProportion({node.output[0]!r}, {proportion})"
     for ipu, node in enumerate(tuned.options.get("cuts") or (), start=1):
         stage = f", builder.pipelineStage({ipu})" * tuned.executable.options.pipeline
