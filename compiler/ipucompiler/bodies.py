@@ -7,7 +7,6 @@ from functools import partial
 from ipucompiler import folding
 from ipucompiler.builder import Builder
 from ipucompiler.graph import Graph, Kind, Shape, Tensor
-from ipucompiler.passes.dead_code import remove_dead_code
 
 Trip = Callable[[list[Tensor], list[Tensor]], tuple[Sequence[Tensor], Sequence[Tensor]]]
 """Takes the state and one slice of each sequence. Gives the next state, and the results to be stacked."""
@@ -45,6 +44,9 @@ class Draft:
 
     def reads(self) -> dict[Tensor, None]:
         """What the results and effects need, of the parameters and of the tensors outside."""
+        # Some passes use this module, so it cannot import them at the top.
+        from ipucompiler.passes.dead_code import remove_dead_code
+
         self.graph.outputs = _numbered(self.results)
         remove_dead_code(self.graph)
         made = {tensor for op in self.graph.ops for tensor in op.outputs}
