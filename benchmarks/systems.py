@@ -1,8 +1,10 @@
-"""What long runs and large systems cost the simulator. Run it with `python benchmarks/systems.py`."""
+"""What many IPUs gain, and what they cost the simulator. Run it with `python benchmarks/systems.py`."""
 
 import resource
 import time
 from typing import Any
+
+from onnx import TensorProto, helper
 
 import ipusim
 
@@ -34,7 +36,27 @@ def many_replicas(model: str, **options: Any) -> None:
     compare(f"{model} {options}, 1 and 64 replicas of 4 IPUs", one, many, 3)
 
 
+def speed_ups() -> None:
+    """What the simulated system gains, on 48 equal float layers."""
+    nodes = []
+    for layer in range(48):
+        nodes.append(helper.make_node("ConstantOfShape", ["shape"], [f"w{layer}"]))
+        nodes.append(helper.make_node("MatMul", [f"x{layer}", f"w{layer}"], [f"x{layer + 1}"]))
+    x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, [512, 1536]) for name in ("x0", "x48"))
+    shape = helper.make_tensor("shape", TensorProto.INT64, [2], [1536, 1536])
+    model = helper.make_model(helper.make_graph(nodes, "layers", [x], [y], [shape]))
+
+    def throughput(device: str, **options: Any) -> float:
+        return (
+            ipusim.compile(model, device, iterations=200, host_io=False, **options).profile().micro_batches_per_second
+        )
+
+    for name, options in ("sharded", {}), ("pipelined", {"pipeline": True}), ("replicated", {"replicas": 4}):
+        print(f"48 layers on four IPUs, {name}: {throughput('m2000', **options) / throughput('mk2'):.2f}x one IPU")
+
+
 if __name__ == "__main__":
+    speed_ups()
     long_runs("resnet50", "mk2")
     long_runs("resnet50", "pod16", pipeline=True, replicas=4, io_tiles=32)
     long_runs("mlp", "pod16", replicas=16)

@@ -23,6 +23,7 @@ Preference = Callable[[], Layout | None]
 def lower(graph: Graph, device: Device, options: Options) -> Lowered:
     lowering = Lowering(device, options)
     lowering.lower_graph(graph)
+    lowering.ipu = 0
     for tensor in (*graph.inputs.values(), *graph.variables.values()):
         lowering.place(tensor)
     return lowering.result

@@ -4,6 +4,7 @@ from ipucompiler import memory
 from ipucompiler.errors import Error
 from ipucompiler.graph import Graph
 from ipucompiler.lowering import lower
+from ipucompiler.ops.collectives import check_collectives
 from ipucompiler.options import Options
 from ipucompiler.passes import run_passes
 from ipucompiler.program import Program
@@ -18,6 +19,7 @@ def compile_graph(graph: Graph, device: Device, options: Options) -> Program:
     _check_system(device, options)
     options.check_scopes(graph, device.num_ipus // options.replicas)
     check_annotations(graph, options)
+    check_collectives(graph, options.replicas)
     _note_micro_batches(graph, options)
     if options.io_tiles:
         device = device.model_copy(update={"tiles_per_ipu": device.tiles_per_ipu - options.io_tiles})

@@ -136,15 +136,14 @@ def _memory(program: Program) -> dict[str, Any]:
     io_tiles = program.options.io_tiles
     tile_bytes = np.array([np.append(ipu.peak_bytes, np.full(io_tiles, ipu.io_tile_bytes)) for ipu in program.memory])
     ipu, tile = map(int, np.unravel_index(tile_bytes.argmax(), tile_bytes.shape))
-    by_ipu = np.zeros((program.device.num_ipus, tile_bytes.shape[1]), np.int64)
-    for replica in range(program.options.replicas):
-        by_ipu[program.ipus_of(replica)] = tile_bytes
+    replicas = program.options.replicas
+    unused = [[0] * tile_bytes.shape[1]] * (program.device.num_ipus // replicas - len(tile_bytes))
     at_peak = _at_peak if tile < program.device.tiles_per_ipu else partial(_on_io_tile, program.device)
     return {
         "fits": program.fits,
         "max_tile_bytes": int(tile_bytes.max()),
-        "total_bytes": int(by_ipu.sum()),
-        "tile_bytes": by_ipu.tolist(),
+        "total_bytes": int(tile_bytes.sum()) * replicas,
+        "tile_bytes": (tile_bytes.tolist() + unused) * replicas,
         "worst_tile": {"ipu": ipu, "tile": tile, **at_peak(program.memory[ipu], tile)},
     }
 

@@ -102,6 +102,13 @@ def test_bad_input(annotations, options, message):
         ipusim.compile(three_nodes(**annotations), system(4), **options)
 
 
+def test_a_stage_that_the_passes_empty_is_no_gap():
+    net = Net()
+    net.op("Abs", net.op("Identity", net.op("Neg", net.input(4))))
+    profile = ipusim.compile(annotated(net.model(), ipu_number=[0, 1, 2]), system(3), **PIPELINE).profile()
+    assert [stage["ipu"] for stage in profile.data["system"]["stages"]] == [0, 2]
+
+
 def test_pipelined_training_needs_enough_accumulation():
     with pytest.raises(ipusim.Error, match=r"7 stages .* has 6. Pass --accumulate 7"):
         ipusim.compile("mlp", system(4), train="sgd", pipeline=True, accumulate=6, iterations=60)

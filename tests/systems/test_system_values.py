@@ -71,7 +71,8 @@ def test_loops_move_with_their_node():
     for _ in range(2):
         y = net.op("RNN", x, net.weight(1, 4, 4, scale=0.3), net.weight(1, 4, 4, scale=0.3), hidden_size=4)
         x = net.op("Squeeze", y, [1])
-    check(net, net.model(), system(3), iterations=3, pipeline=True, phased=True)
+    executable = check(net, net.model(), system(3), iterations=3, pipeline=True, phased=True)
+    assert executable.profile().data["system"]["streaming_bytes"] >= 4 * 4 * 4 * 4
 
 
 @pytest.mark.parametrize("options", [{}, {"pipeline": True}, {"phased": True}])
@@ -110,6 +111,7 @@ def test_collectives(tile_exact):
 TRAINING = {
     "sharded": (3, {"accumulate": 6}),
     "pipelined": (3, {"accumulate": 6, "pipeline": True}),
+    "annotated": (3, {"accumulate": 6, "pipeline": True}),
     "recomputed": (3, {"accumulate": 6, "pipeline": True, "recompute": True}),
     "replicated": (4, {"accumulate": 3, "pipeline": True, "replicas": 2}),
     "phased": (2, {"accumulate": 6, "phased": True}),
@@ -124,7 +126,10 @@ def test_training_matches_one_ipu(way, tile_exact):
     inputs, trained = batches(net, 12), []
     for device, given in (system(1), {"accumulate": 6}), (system(num_ipus), options):
         iterations = 12 // given.get("replicas", 1)
-        executable = ipusim.compile(net.model(), device, train="adam", iterations=iterations, **given)
+        model = net.model()
+        if given is options and way == "annotated":
+            annotated(model, ipu_number=[index * 3 // len(net.nodes) for index in range(len(net.nodes))])
+        executable = ipusim.compile(model, device, train="adam", iterations=iterations, **given)
         before = executable.variables["w0"]
         outputs = executable.run(inputs, tile_exact=tile_exact and given is options)
         trained.append(outputs | {stored.name: executable.variables[stored.name] for stored in net.weights})

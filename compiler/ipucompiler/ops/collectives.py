@@ -8,7 +8,7 @@ from ipucompiler.arithmetic import NEAREST
 from ipucompiler.builder import Builder
 from ipucompiler.costs.vertices import accumulate_cycles
 from ipucompiler.errors import Error
-from ipucompiler.graph import Op, Tensor
+from ipucompiler.graph import Graph, Op, Tensor
 from ipucompiler.lowering import Lowering
 from ipucompiler.ops.registry import OpDefinition, Results, register
 from ipucompiler.program import Placed, Ring, WholeCompute
@@ -29,6 +29,12 @@ _OPERATORS: dict[str, Callable[..., np.ndarray]] = {
     "or": np.any,
     "square_sum": lambda values, axis: np.square(values).sum(axis),
 }
+
+
+def check_collectives(graph: Graph, replicas: int) -> None:
+    for inner in (inner for op in graph.ops for body in op.bodies for inner in body.all_ops()):
+        if inner.type in COLLECTIVES and replicas > 1:
+            raise Error(f"{inner.origin} joins replicas inside a loop or branch, where they may part. Move it outside.")
 
 
 def across_replicas(op: Op, values: Sequence[np.ndarray]) -> list[np.ndarray]:

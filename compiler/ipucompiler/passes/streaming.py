@@ -17,12 +17,12 @@ def execution_phase(op: Op) -> Hashable:
 
 
 def stream_weights(graph: Graph, device: Device, options: Options) -> None:
-    weights = {x for op in graph.ops for x in op.inputs if x.kind in (Kind.CONSTANT, Kind.VARIABLE)}
     if options.phased:
-        # Loops keep their own constants on the chip, and scalars are not worth a transfer.
-        kept = {x for op in graph.ops for body in op.bodies for inner in body.all_ops() for x in inner.inputs}
-        for tensor in weights - kept:
-            tensor.off_chip |= tensor.size > 1
+        _pass_constants_in(graph)
+    weights = {x for op in graph.ops for x in op.inputs if x.kind in (Kind.CONSTANT, Kind.VARIABLE)}
+    for tensor in weights:
+        # A scalar is not worth a transfer.
+        tensor.off_chip |= options.phased and tensor.size > 1
     if not any(tensor.off_chip for tensor in weights):
         return
     builder = Builder(graph)
@@ -32,7 +32,7 @@ def stream_weights(graph: Graph, device: Device, options: Options) -> None:
         key, view = (tensor, execution_phase(reader)), view_beneath(tensor)
         if key not in loaded and tensor.off_chip:
             loaded[key] = builder.follow(reader).op("RemoteLoad", tensor)
-            loaded[key].name = f"{tensor.name} (loaded)"
+            loaded[key].name, loaded[key].like = f"{tensor.name} (loaded)", tensor.like
         # A view is taken anew too, or it would hold its weight on the chip from one phase to the next.
         elif key not in loaded and view and is_weight(tensor):
             source = on_chip(viewed[view], reader)
@@ -49,3 +49,23 @@ def stream_weights(graph: Graph, device: Device, options: Options) -> None:
         else:
             op.inputs = [on_chip(x, op) for x in op.inputs]
         graph.ops.append(op)
+
+
+def _pass_constants_in(graph: Graph) -> None:
+    """Make the constants of a loop or branch inputs of its op, so that they are loaded once, before it runs."""
+    # That module needs a pass, and so imports this package.
+    from ipucompiler.bodies import parameters
+
+    for op in graph.ops:
+        for body in op.bodies:
+            _pass_constants_in(body)
+        read = [x for body in op.bodies for inner in body.ops for x in inner.inputs]
+        read += [x for body in op.bodies for x in body.outputs.values()]
+        constants = list(dict.fromkeys(x for x in read if x.kind is Kind.CONSTANT and x.size > 1))
+        op.inputs += constants
+        for body in op.bodies:
+            inside = dict(zip(constants, parameters(constants), strict=True))
+            body.inputs |= {str(at): x for at, x in enumerate(inside.values(), len(body.inputs))}
+            body.outputs = {name: inside.get(x, x) for name, x in body.outputs.items()}
+            for inner in body.ops:
+                inner.inputs = [inside.get(x, x) for x in inner.inputs]

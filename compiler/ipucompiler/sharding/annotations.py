@@ -1,5 +1,6 @@
 """Reads the node attributes by which a model places itself: its IPU, pipeline stage and execution phase."""
 
+from ipucompiler import limits
 from ipucompiler.errors import Error
 from ipucompiler.graph import Graph, Kind, Origin, Phase
 from ipucompiler.options import Options
@@ -23,6 +24,11 @@ def _ipu(origin: Origin, options: Options, num_ipus: int) -> int | None:
     return annotation(origin, STAGE) if options.pipeline else None
 
 
+def _stage(origin: Origin, options: Options) -> int | None:
+    stage = annotation(origin, STAGE)
+    return _ipu(origin, options, limits.IPUS) if stage is None else stage
+
+
 def is_manual(graph: Graph, options: Options) -> bool:
     if options.sharding or options.cuts is not None:
         return options.sharding == "manual" and options.cuts is None
@@ -39,6 +45,10 @@ def check_annotations(graph: Graph, options: Options) -> None:
             f"{len(bare)} of {len(nodes)} nodes have no IPU, such as {bare[0]}. Manual sharding needs {IPU} on every"
             " node: annotate them, or pass --sharding auto."
         )
+    if options.pipeline:
+        stages = sorted({stage for op in graph.ops if (stage := _stage(op.origin, options)) is not None})
+        for gap in (number for number, stage in enumerate(stages) if number != stage):
+            raise Error(f"the pipeline has stages {stages}, but no stage {gap}. Number them from 0 without gaps.")
 
 
 def annotated_split(graph: Graph, options: Options, num_ipus: int) -> Split:
@@ -52,9 +62,11 @@ def annotated_split(graph: Graph, options: Options, num_ipus: int) -> Split:
         )
     if not (options.pipeline and ipus):
         return Split(ipus, range(needed))
-    stages = {origin: ipu if (stage := annotation(origin, STAGE)) is None else stage for origin, ipu in ipus.items()}
+    stages = {origin: _stage(origin, options) or 0 for origin in ipus}
     _check_flow(graph, stages)
-    return Split(stages, _stage_ipus(stages, ipus))
+    # The passes may have emptied a stage, such as one that held only a dropout.
+    left = sorted(set(stages.values()))
+    return Split({origin: left.index(stage) for origin, stage in stages.items()}, _stage_ipus(stages, ipus))
 
 
 def _stage_ipus(stages: dict[Origin, int], ipus: dict[Origin, int]) -> list[int]:
@@ -65,12 +77,7 @@ def _stage_ipus(stages: dict[Origin, int], ipus: dict[Origin, int]) -> list[int]
                 f"pipeline stage {stage} has {other} on IPU {ipus[other]} and {origin} on IPU {ipus[origin]}."
                 " A stage must lie on one IPU."
             )
-    for gap in (stage for stage in range(len(first)) if stage not in first):
-        raise Error(
-            f"the pipeline has stages {sorted(first)}, and no node that computes anything is in stage {gap}."
-            " Number the stages from 0 without gaps."
-        )
-    return [ipus[first[stage]] for stage in range(len(first))]
+    return [ipus[first[stage]] for stage in sorted(first)]
 
 
 def _check_flow(graph: Graph, stages: dict[Origin, int]) -> None:

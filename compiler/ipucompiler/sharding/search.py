@@ -16,7 +16,9 @@ from ipucompiler.target import Device
 
 _MOST_BLOCKS = 128
 """A longer model is first gathered into about this many blocks, which end where it is narrowest."""
-_COPY_LIMITS = 24
+_MOST_ROUNDS = 24
+_SEARCH_ENTRIES = 2 * 10**8
+"""One search reads at most about this many entries of the cost arrays."""
 _TRIAL_OPS = 6000
 """Splits that may or may not fit are compiled to find out, until this many ops have been."""
 _SURE_SHARE = 0.97
@@ -39,9 +41,9 @@ def automatic_split(graph: Graph, device: Device, options: Options, available: i
         for key, each in dict(settings).items()
     }
     first = surveys[settings[0][0]]
-    starts = _block_starts(first, allowed, max(_MOST_BLOCKS, 4 * parts))
+    starts = _block_starts(first, allowed, max(_MOST_BLOCKS, 2 * parts))
     spans = {key: survey.spans(starts) for key, survey in surveys.items()}
-    choice = Choice([spans[key] for key, _ in settings], first, starts, graph, options)
+    choice = Choice([spans[key] for key, _ in settings[: len(starts)]], first, starts, graph, options)
 
     def split_at(edges: Edges) -> Split:
         return Split.at(nodes, [starts[edge] for edge in edges[1:-1]])
@@ -94,7 +96,7 @@ class Choice:
     def _fastest(self, fits: Sequence[np.ndarray]) -> Edges | None:
         """A trip takes the slowest stage and then the longest copy. Each round rules out the last one's longest."""
         best_trip, copy_limit, best = np.inf, np.inf, None
-        for _ in range(_COPY_LIMITS):
+        for _ in range(min(_MOST_ROUNDS, 1 + _SEARCH_ENTRIES // sum(each.size for each in self.cycles))):
             cycles = [
                 np.where(fit & (copies < copy_limit), each, np.inf)
                 for fit, copies, each in zip(fits, self.copy_cycles, self.cycles, strict=True)

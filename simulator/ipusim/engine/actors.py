@@ -115,7 +115,6 @@ class Ipu(Actor):
         self.team = team
         """The IPUs of its replica."""
         self.io_tiles: dict[Step, IoTiles] = {}
-        self._sync_cycles: dict[Sequence[int], int] = {}
         self.process = self.world.env.process(self.run(tree))
         for step, times in walk(tree) if self.options.io_tiles else ():
             if isinstance(step, HostCopy):
@@ -153,11 +152,9 @@ class Ipu(Actor):
         after.put(1)
 
     def _sync(self, step: Sync, members: Sequence["Ipu"]) -> Process:
-        if step.ipus not in self._sync_cycles:
-            self._sync_cycles[step.ipus] = links.sync_cycles([self.team[ipu].ipu for ipu in step.ipus], self.device)
         for member in members:
             member.turn_to("sync")
-        yield from self.world.sleep(self, self._sync_cycles[step.ipus])
+        yield from self.world.sleep(self, self.setting.routes.sync_cycles[step.ipus])
         for member in members:
             member.turn_to("inter_ipu")
         due = [x for x in step.copies if not isinstance(x, Stage) or self.loops[-1].trip in x.trips]
@@ -167,7 +164,7 @@ class Ipu(Actor):
     def _copy(self, copy: LinkCopy) -> Process:
         route = self.device.topology.route(self.team[copy.source].ipu, self.team[copy.destination].ipu)
         who, rate = (copy, self.team[0]), links.route_bytes_per_second(route, self.device)
-        yield from self.world.sleep(who, links.route_latency_cycles(route, self.device))
+        yield from self.world.sleep(who, self.setting.routes.latency_cycles[copy.source, copy.destination])
         yield from self.world.occupy(who, route, links.moving_cycles(copy, rate, self.device), copy)
 
     def _ring(self, step: Ring, members: Sequence["Ipu"]) -> Process:

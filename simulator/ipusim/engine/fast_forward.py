@@ -20,7 +20,7 @@ from ipusim.engine.world import World
 if TYPE_CHECKING:
     from ipusim.engine.actors import Actor
 
-_PATIENCE = 100_000
+_PATIENCE = 20_000
 """In trips of all the actors together. A loop that has not repeated itself by then is finished at its mean pace."""
 
 
@@ -85,11 +85,11 @@ class FastForward:
         """Called between two instants, when nothing is pending but timers."""
         for loop in self.due:
             (places, waits), now = self._state(), self._snapshot()
-            if earlier := loop.seen.get((places, waits)):
+            earlier, loop.seen[places, waits] = loop.seen.get((places, waits)), now
+            if earlier:
                 self._skip(earlier, now)
             elif len(loop.seen) * len(self.world.actors) > _PATIENCE / 2:
                 self._skip_roughly(loop, places, now)
-            loop.seen[places, waits] = self._snapshot()
         self.due.clear()
 
     def _skip_roughly(self, loop: Loop, places: Hashable, now: Snapshot) -> None:

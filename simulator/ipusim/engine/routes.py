@@ -21,8 +21,19 @@ class Routes:
         self.program, self.device = program, program.device
         steps = [(ipu, step) for ipu, memory in enumerate(program.memory) for step in memory.steps]
         self.ring_ipus = sorted({ipu for ipu, step in steps if isinstance(step, Ring) and step.bytes})
-        self._synced = list(dict.fromkeys(step.ipus for _, step in steps if isinstance(step, Sync)))
-        self._copies = list(dict.fromkeys((x.source, x.destination) for _, x in steps if isinstance(x, LinkCopy)))
+        self._replicas = [program.ipus_of(replica) for replica in range(program.options.replicas)]
+        copies = dict.fromkeys((x.source, x.destination) for _, x in steps if isinstance(x, LinkCopy))
+        route = self.device.topology.route
+        self.copy_routes = [{(a, b): route(ipus[a], ipus[b]) for a, b in copies} for ipus in self._replicas]
+        # All replicas run one program, which is timed for the one whose IPUs lie farthest apart.
+        self.latency_cycles = {
+            ends: max(links.route_latency_cycles(routes[ends], self.device) for routes in self.copy_routes)
+            for ends in copies
+        }
+        self.sync_cycles = {
+            synced: max(links.sync_cycles([ipus[ipu] for ipu in synced], self.device) for ipus in self._replicas)
+            for synced in {step.ipus for _, step in steps if isinstance(step, Sync)}
+        }
         outside = ((ipu, step) for ipu, step in steps if isinstance(step, HostCopy | RemoteCopy) and step.bytes)
         self._outside = {(ipu, self.outside_link(step, ipu)): step for ipu, step in outside}
 
@@ -39,16 +50,15 @@ class Routes:
         return [
             [
                 *(self.outside_link(step, ipus[ipu]) for (ipu, _), step in self._outside.items()),
-                *(hop for a, b in self._copies for hop in self.device.topology.route(ipus[a], ipus[b])),
+                *(hop for route in routes.values() for hop in route),
             ]
-            for ipus in map(self.program.ipus_of, range(self.program.options.replicas))
+            for ipus, routes in zip(self._replicas, self.copy_routes, strict=True)
         ]
 
     @cached_property
     def rings(self) -> dict[int, links.RingRoute]:
         """Each IPU of a replica has a ring with the same IPU of all the others."""
-        replicas = [self.program.ipus_of(replica) for replica in range(self.program.options.replicas)]
-        return {ipu: links.ring_route([ipus[ipu] for ipus in replicas], self.device) for ipu in self.ring_ipus}
+        return {ipu: links.ring_route([ipus[ipu] for ipus in self._replicas], self.device) for ipu in self.ring_ipus}
 
     def ring_claims(self, replicas: Group) -> dict[int, list[Hop]]:
         """The links that each ring must hold. Of those that have the same users, one stands for all."""
@@ -68,13 +78,9 @@ class Routes:
         for group in self._groups():
             numbers: dict[Hashable, int] = {}
             sharing = [numbers.setdefault(link, len(numbers)) for replica in group for link in self.links_of[replica]]
-            kinds[tuple(sharing), tuple(self._distances(replica) for replica in group)].append(group)
+            routes = (route for replica in group for route in self.copy_routes[replica].values())
+            kinds[tuple(sharing), tuple(tuple(hop.link for hop in route) for route in routes)].append(group)
         return list(kinds.values())
-
-    def _distances(self, replica: int) -> Hashable:
-        ipus, route = self.program.ipus_of(replica), self.device.topology.route
-        copies = tuple(tuple(hop.link for hop in route(ipus[a], ipus[b])) for a, b in self._copies)
-        return copies, tuple(links.sync_cycles([ipus[ipu] for ipu in synced], self.device) for synced in self._synced)
 
     def _groups(self) -> list[Group]:
         group_of = {replica: [replica] for replica in range(len(self.links_of))}
