@@ -8,7 +8,6 @@ from ipucompiler.builder import Builder
 from ipucompiler.errors import Error
 from ipucompiler.formats import is_float, widened
 from ipucompiler.graph import Graph, Op, Tensor
-from ipucompiler.training.autodiff import gradient_graph, zeros_like
 
 Gradients = list[Tensor | None]
 
@@ -34,6 +33,9 @@ def _stash(b: Builder, loop: Op, index: int) -> Tensor:
 
 def loop_gradients(b: Builder, op: Op, incoming: Gradients, wanted: list[bool]) -> Gradients:
     """A second loop goes through the trips backwards. It carries the state's gradient, and sums those of the rest."""
+    # Autodiff imports the passes, and they the ops.
+    from ipucompiler.training.autodiff import gradient_graph, zeros_like
+
     if op.attrs["conditional"]:
         raise Error(f"{op.origin} cannot be trained, since its trips depend on values. Give it a constant trip count.")
     states, sliced = op.attrs["state"], op.attrs["state"] + op.attrs["slices"]
@@ -67,6 +69,8 @@ def loop_gradients(b: Builder, op: Op, incoming: Gradients, wanted: list[bool]) 
 
 def if_gradients(b: Builder, op: Op, incoming: Gradients, wanted: list[bool]) -> Gradients:
     """The gradient takes the same side."""
+    from ipucompiler.training.autodiff import gradient_graph
+
     condition, *captured = op.inputs
     results = {at: gradient for at, gradient in enumerate(incoming) if gradient}
     sources = [at for at in range(len(captured)) if wanted[at + 1]]
