@@ -227,6 +227,7 @@ def test_refused_changes_change_nothing(changes, message):
         ({"train": {"loss": "x0"}}, "nothing to train: 'x0' depends on no trained weight"),
         ({"train": {"weights": ["x0"]}}, "no weight 'x0'"),
         ({"train": {"groups": [{"weights": ["w0"]}] * 2}}, "'w0' in more than one group"),
+        ({"train": "sgd:loss_scaling=1e6", "precision": "fp16"}, "cannot hold a loss_scaling"),
         ({"train": "sgd", "outputs": ["Gradient___nothing"]}, "no tensor 'nothing'"),
         ({"outputs": ["Gradient___w0"]}, "only a training step"),
         ({"recompute": True}, "only a training step"),

@@ -137,3 +137,14 @@ def test_each_gradient_is_used_up_before_the_next_layers_is_made():
     order = [op.name for op in ops if op.phase != "forward" and op.type in ("MatMul", "ScaledAdd")]
     assert order.index("logits.weight") < order.index("fc1.matmul")
     assert order.index("fc1.weight") < order.index("fc0.matmul")
+
+
+def test_a_new_learning_rate_reaches_every_ipu():
+    twin, weights = transformer(), []
+    for ipus in 1, 3:
+        step = twin.compile({"optimiser": "adam", "loss_scaling": 2}, ipusim.Device.load("tiny", num_ipus=ipus))
+        step.training.set(learning_rate=0.05, loss_scaling=64, epsilon=1e-3)
+        step.run(twin.batches())
+        weights.append(twin.weights_of(step))
+    assert len({op.ipu for op in step.graph.ops}) == 3
+    assert_match(*weights)

@@ -2,6 +2,7 @@
 
 from ipucompiler.builder import Builder
 from ipucompiler.errors import Error
+from ipucompiler.formats import HALF
 from ipucompiler.graph import Graph, Kind, Origin, Phase, Tensor
 from ipucompiler.options import Options
 from ipucompiler.passes.aliases import Storage
@@ -61,6 +62,8 @@ def _follow_backward(builder: Builder, tensor: Tensor) -> Builder:
 def _seed(builder: Builder, training: TrainingStep, loss: Tensor) -> Tensor:
     """The gradient of the loss's sum. The stand-in loss, half the sum of squares, has the output itself for one."""
     _follow_backward(builder, loss)
+    training.has_half_loss |= loss.dtype == HALF
+    training.check_loss_scaling(training.settings)
     scaled = training.uses(None, "loss_scaling")
     scale = training.coefficient(None, lambda h: h.loss_scaling) if scaled else builder.constant(1, loss.dtype)
     if training.settings.loss:

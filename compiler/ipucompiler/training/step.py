@@ -13,6 +13,8 @@ from ipucompiler.training.settings import Hyperparameters, Training, Values
 
 Formula = Callable[[Values], float]
 
+_LARGEST_HALF_SCALE = 2**16
+"""The customary largest scale. Half holds it to within 0.05%."""
 STEP_COUNTER = "Step___"
 CHANGEABLE = {*Hyperparameters.model_fields, "groups", "loss_scaling", "max_gradient_norm", "clips", "adjustable"}
 
@@ -42,6 +44,7 @@ class TrainingStep:
         self.checkpoints: set[Tensor] = set()
         self.gradient_types: dict[str, np.dtype] = {}
         """Of the gradients that are outputs, as the host gets them."""
+        self.has_half_loss = False
         self.values = self._values(settings)
         self._coefficients: list[tuple[np.ndarray, str | None, Formula]] = []
         self._assumed: dict[tuple[str | None, str], Any] = {}
@@ -78,11 +81,20 @@ class TrainingStep:
         if before != after:
             raise Error("which gradients are clipped together cannot change without a new compilation.")
         values = self._values(settings)
+        self.check_loss_scaling(settings)
         for (weight, name), assumed in self._assumed.items():
             if (value := getattr(values[weight], name)) != assumed:
                 hint = "" if isinstance(value, bool) else " Name it in `adjustable` to compile the ops for it."
                 raise _needs_compiling(f"{name} of {weight!r}" if weight else name, assumed, value, hint)
         return values
+
+    def check_loss_scaling(self, settings: Training) -> None:
+        """The scale is the loss's first gradient. If it saturated, the update would divide by another number."""
+        if self.has_half_loss and settings.loss_scaling > _LARGEST_HALF_SCALE:
+            raise Error(
+                f"the loss is in half, which cannot hold a loss_scaling of {settings.loss_scaling:g}."
+                f" Use at most {_LARGEST_HALF_SCALE}, or compute the loss in float."
+            )
 
     def _values(self, settings: Training) -> dict[str | None, Values]:
         try:
