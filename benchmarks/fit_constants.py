@@ -18,13 +18,11 @@ from ipusim.accuracy.measurements import PUBLISHED, read_measurements
 
 # The range that each quantity could physically have.
 RANGES = {
-    "launch_cycles": (0, 400),
+    "launch_cycles": (0, 600),
+    "block_copy_cycles": (0.25, 2.5),
     "subword_copy_cycles": (2.5, 22),
     "exchange.efficiency": (0.6, 1),
-    "exchange.sync_cycles": (60, 300),
     "code.base_bytes": (256, 4400),
-    "code.codelet_bytes": (100, 3000),
-    "code.message_bytes": (4, 64),
 }
 FOLDS = 5
 TYPICAL_ERROR = 0.05

@@ -94,6 +94,7 @@ def _trace(tree: Sequence[Step], ipu: int, steps: list[Step], lifetimes: dict[Bu
             continue
         start, (reads, writes) = len(steps), _operands(step, ipu)
         steps.append(step)
+        lifetimes |= dict.fromkeys(step.scratch, (start, start))
         for placed in (*reads, *writes):
             for buffer in placed.buffers:
                 lifetimes[buffer] = (lifetimes.get(buffer, (start,))[0], start)

@@ -70,6 +70,8 @@ class Step:
     op: Op | None = None
     reads: Sequence[Placed] = ()
     writes: Sequence[Placed] = ()
+    scratch: Sequence[Buffer] = ()
+    """Memory that is needed during this step alone."""
 
     @property
     def bodies(self) -> Sequence[Sequence[Step]]:

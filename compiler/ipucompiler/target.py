@@ -102,6 +102,7 @@ class Device(Settings):
     clock_hz: Annotated[float, Field(ge=1e3, le=1e13)]
     workers: Count
     launch_cycles: Amount
+    block_copy_cycles: Annotated[float, Field(ge=0, le=1e6)]
     subword_copy_cycles: Annotated[float, Field(ge=0, le=1e6)]
     exchange: Fabric
     matrix_unit: MatrixUnits

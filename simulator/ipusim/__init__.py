@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from ipusim.studies.settings import Setup as Setup
     from ipusim.studies.sweep import sweep as sweep
     from ipusim.studies.tune import tune as tune
+    from ipusim.values.float_check import check_against_float as check_against_float
     from ipusim.watch.recording import record as record
 
 _HOMES = {
@@ -24,6 +25,7 @@ _HOMES = {
     "Executable": "ipusim.executable",
     "Profile": "ipusim.profile",
     "Setup": "ipusim.studies.settings",
+    "check_against_float": "ipusim.values.float_check",
     "compile": "ipusim.executable",
     "record": "ipusim.watch.recording",
     "register_op": "ipucompiler.importer.custom",

@@ -13,9 +13,5 @@ def regroup_cycles(elements: np.ndarray, element_bytes: int, phase: Phase, devic
 
     Between forward ops, the copy goes element by element, and one narrower than a word must be merged into one.
     """
-    if phase is Phase.FORWARD and element_bytes < _WORD_BYTES:
-        return 250 + elements * device.subword_copy_cycles
-    return 250 + elements * K["re"] * (1.25 + element_bytes / 4)
-
-
-K = {"sub": 14, "re": 1}
+    one_by_one = phase is Phase.FORWARD and element_bytes < _WORD_BYTES
+    return 250 + elements * (device.subword_copy_cycles if one_by_one else device.block_copy_cycles)

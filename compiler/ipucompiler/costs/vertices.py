@@ -9,10 +9,6 @@ def copy_cycles(elements: np.ndarray, element_bytes: int) -> np.ndarray:
     return 150 + elements * (element_bytes / VECTOR_BYTES)
 
 
-def transpose_cycles(elements: np.ndarray, element_bytes: int) -> np.ndarray:
-    return 250 + elements * (0.75 if element_bytes == 4 else 0.25)
-
-
 def rearrange_cycles(elements: np.ndarray, element_bytes: int) -> np.ndarray:
     """Changing how a tensor is blocked: it crosses the exchange once, and is then copied in short runs."""
     return 250 + elements * (1.25 + element_bytes / 4)

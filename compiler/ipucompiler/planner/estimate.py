@@ -90,9 +90,7 @@ class Candidates:
         throughout = operands.pop(self._hoisted) if self._hoisted else 0
         if self.serial.dim == "in":
             throughout = throughout + self.results * problem.partial_bytes
-        multiplying = sum(operands.values())
-        if self.method.unrolled:
-            multiplying = multiplying + unrolled_elements(self.padded) * problem.x_bytes
+        multiplying = sum(operands.values()) + scratch_bytes(self.method, self.padded)
         partials = self.padded.elements("result") * problem.partial_bytes
         return np.ceil(throughout + partials + np.maximum(multiplying, self._reduction[1]))
 
@@ -158,6 +156,11 @@ class Candidates:
 
 def hoisted_operand(problem: Problem, serial: Serial) -> str | None:
     return next(name for name in "xw" if serial.dim not in problem.dims_of(name)) if serial.hoisted else None
+
+
+def scratch_bytes(method: Method, padded: Work) -> np.ndarray:
+    """The copy that a tile unrolls its windows into."""
+    return unrolled_elements(padded) * padded.problem.x_bytes * method.unrolled
 
 
 def vertex_cycles(method: Method, work: Work, serial: Serial, replicas: Mapping[str, np.ndarray]) -> np.ndarray:

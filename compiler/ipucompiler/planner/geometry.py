@@ -6,7 +6,7 @@ from functools import cached_property, lru_cache
 
 import numpy as np
 
-from ipucompiler.planner.estimate import vertex_cycles
+from ipucompiler.planner.estimate import scratch_bytes, vertex_cycles
 from ipucompiler.planner.methods import Work
 from ipucompiler.planner.plan import Plan
 from ipucompiler.tiles.layout import Intervals, Layout, PerTile, ceil_div
@@ -52,11 +52,23 @@ class Geometry:
         return self._shared_out(self._layout("result", self.part))
 
     @cached_property
+    def work(self) -> Work:
+        """Every pass runs the same loop body, and so costs as much as the first, which is the largest."""
+        return Work(self.problem, {dim: np.maximum(hi - lo, 1.0) for dim, (lo, hi) in self.passes[0].part.items()})
+
+    @cached_property
+    def scratch_bytes(self) -> PerTile:
+        """What a vertex holds beyond its operands and partials: the zeros that pad them, and unrolled windows."""
+        problem, padded = self.problem, self.plan.method.pad(self.work)
+        sizes = {"x": problem.x_bytes, "w": problem.w_bytes, "result": problem.partial_bytes}
+        padding = sum((padded.elements(name) - self.work.elements(name)) * size for name, size in sizes.items())
+        scratch = padding + scratch_bytes(self.plan.method, padded)
+        return np.bincount(self.tile, scratch, self.num_tiles).astype(np.int64)
+
+    @cached_property
     def tile_cycles(self) -> PerTile:
-        """Every pass runs the same loop body, and so takes as long as the first, which is the largest."""
-        sizes = {dim: np.maximum(hi - lo, 1.0) for dim, (lo, hi) in self.passes[0].part.items()}
         replicas = {name: np.array(self._replica(name)[1]) for name in self.problem.axes}
-        cycles = vertex_cycles(self.plan.method, Work(self.problem, sizes), self.plan.serial, replicas)
+        cycles = vertex_cycles(self.plan.method, self.work, self.plan.serial, replicas)
         return np.bincount(self.tile, cycles, self.num_tiles)
 
     @cached_property

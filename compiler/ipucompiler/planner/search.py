@@ -20,6 +20,10 @@ PASS_COUNTS = (2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 _WORTHWHILE = 0.99
 """A serial plan earns more memory only by saving more than the estimate's own error."""
 
+_UNEVEN_TABLE = 1.25
+_SMALL_TABLE_BYTES = 2048
+"""A tile holds at most this multiple of an even share of a table, unless the share is this small."""
+
 _FEW_SPLITS = 64
 """With so few splits or tiles, pruning would cost more than scoring."""
 
@@ -94,6 +98,12 @@ def parallel_splits(problem: Problem, device: Device, method: Method) -> np.ndar
         positions = reduce(partial(combine, most=tiles), map(splits_of, problem.position_dims))
     splits = combine(splits, combine(positions, splits_of("out"), tiles), tiles)
     by_dim = dict(zip(problem.split_dims, splits, strict=True))
+    if problem.is_lookup:
+        # The table lies where the plan reads it, and is no temporary: only this keeps it from piling up on a few tiles.
+        used = splits.prod(axis=0)
+        rows = problem.in_channels if problem.kind == "gather" else problem.batch
+        share_bytes = rows * problem.out_channels * problem.w_bytes / used
+        splits = splits[:, share_bytes <= max(_UNEVEN_TABLE * share_bytes.min(), _SMALL_TABLE_BYTES)]
     if problem.kind == "conv" and problem.groups > 1:
         # Groups and channels share an axis: a tile takes part of one group, or several whole ones.
         whole_groups = by_dim["in"] * by_dim["out"] == 1

@@ -13,7 +13,7 @@ from ipucompiler.planner.estimate import hoisted_operand
 from ipucompiler.planner.geometry import Geometry, Pass, geometry
 from ipucompiler.planner.problem import Problem
 from ipucompiler.planner.search import choose
-from ipucompiler.program import Phase, Placed
+from ipucompiler.program import Buffer, Phase, Placed, Use
 from ipucompiler.tiles.layout import Layout
 
 TileKernel = Callable[[dict[str, slice], np.ndarray, np.ndarray], np.ndarray]
@@ -77,7 +77,10 @@ def _multiply(
         part = {dim: slice(int(lo[box % len(lo)]), int(hi[box % len(hi)])) for dim, (lo, hi) in current.part.items()}
         return kernel(part, x, w).reshape(current.partials.extents[:, box])
 
-    return lowering.compute(boxes.plan.method.name, vertex, pieces, current.partials, partials, boxes.tile_cycles)
+    result = lowering.compute(boxes.plan.method.name, vertex, pieces, current.partials, partials, boxes.tile_cycles)
+    scratch = Buffer(f"{lowering.op.name}: padding and unrolled windows", Use.TEMPORARIES, boxes.scratch_bytes, 1)
+    lowering.steps[-1].scratch = (scratch,)
+    return result
 
 
 def _cast(lowering: Lowering, source: Placed, dtype: np.dtype) -> Placed:

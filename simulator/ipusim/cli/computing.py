@@ -9,6 +9,7 @@ import numpy as np
 from ipucompiler.errors import Error
 from ipusim.arrays import read_arrays, write_arrays
 from ipusim.executable import DoesNotFitWarning, Executable
+from ipusim.values.float_check import check_against_float
 
 
 @dataclass
@@ -25,17 +26,20 @@ class ValueFiles:
             raise Error("computing values needs --outputs FILE, to say where the results go.")
         self.arrays = read_arrays(self.inputs) if self.inputs else {}
 
-    def compute(self, executable: Executable) -> None:
+    def compute(self, executable: Executable) -> str:
+        """Writes the files, and returns what `--check` found."""
         # The report and the exit status already say whether the model fits.
         with warnings.catch_warnings(action="ignore", category=DoesNotFitWarning):
             if self.checkpoint and self.checkpoint.exists():
                 executable.training.load(self.checkpoint)
+            findings = str(check_against_float(executable, self.arrays)) if self.check else ""
             if self.watch or self.outputs or self.checkpoint:
                 results = self._run(executable)
                 if self.checkpoint:
                     executable.training.save(self.checkpoint)
                 if self.outputs:
                     write_arrays(self.outputs, results)
+        return findings
 
     def _run(self, executable: Executable) -> dict[str, np.ndarray]:
         if not self.watch:

@@ -76,7 +76,7 @@ def run(
             profile.save(json)
         Console().print(report(profile.data))
     if findings:
-        Console(stderr=json == "-").print(findings)
+        typer.echo(findings, err=json == "-")
     if not profile.fits:
         raise typer.Exit(DOES_NOT_FIT)
 

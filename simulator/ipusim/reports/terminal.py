@@ -11,6 +11,7 @@ from rich.text import Text
 
 from ipucompiler.errors import printable
 from ipusim.reports import words
+from ipusim.reports.system_facts import system_facts
 
 _BAR_CELLS = 40
 _DEAREST_OPS = 5
@@ -64,6 +65,7 @@ def _facts(profile: dict[str, Any]) -> Iterator[tuple[str, Text | str]]:
         by_phase[op["phase"]] += op["cycles"]
     if by_phase["backward"]:
         yield "Training", ", ".join(f"{phase} {spent / by_phase.total():.0%}" for phase, spent in by_phase.items())
+    yield from system_facts(profile)
     used = memory["max_tile_bytes"]
     yield "Memory", _bar(worst["bytes_by_kind"], max(capacity, used)) + f" {words.size(used)} of {words.size(capacity)}"
     yield "", _legend({name: words.size(size) for name, size in worst["bytes_by_kind"].items()})
