@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Container, Iterator
 from functools import partial
+from weakref import WeakSet
 
 import numpy as np
 
@@ -10,6 +11,9 @@ from ipucompiler.arithmetic import NEAREST
 from ipucompiler.graph import Kind, Op, Tensor
 from ipucompiler.ops.registry import apply
 
+_VARYING: WeakSet[Tensor] = WeakSet()
+"""Tensors found to depend on the run. Without this, each question about a deep graph would walk all of it."""
+
 
 def sources(tensor: Tensor) -> list[Tensor]:
     """The stored constants, variables, streams and seeds that a tensor is computed from."""
@@ -17,9 +21,19 @@ def sources(tensor: Tensor) -> list[Tensor]:
 
 
 def is_constant(tensor: Tensor) -> bool:
-    return tensor.kind is Kind.CONSTANT or all(
-        found.kind is Kind.CONSTANT for found in _ancestry(tensor) if isinstance(found, Tensor)
-    )
+    seen, path = {tensor}, [tensor]
+    while path:
+        current = path[-1]
+        if current in _VARYING or (current.kind is not Kind.CONSTANT and not current.producer):
+            _VARYING.update(path)
+            return False
+        inputs = current.producer.inputs if current.producer and current.kind is not Kind.CONSTANT else ()
+        if source := next((x for x in inputs if x not in seen), None):
+            seen.add(source)
+            path.append(source)
+        else:
+            path.pop()
+    return True
 
 
 def fold(tensor: Tensor) -> None:

@@ -103,6 +103,13 @@ def test_four_bit_weights(net, has_zero_points):
     check(net)
 
 
+@pytest.mark.parametrize("codebook", [0, 1])
+def test_four_bit_codebooks(net, codebook):
+    packed = net.rng.integers(0, 256, 103, np.uint8)
+    net.fused("MatMulBnb4", net.input(3, 41), packed, net.weight(13), K=41, N=5, block_size=16, quant_type=codebook)
+    check(net)
+
+
 def test_quantised_layers(net):
     x, y, image = (net.feed(net.rng.integers(0, 256, shape, np.uint8)) for shape in ((4, 9), (4, 9), (2, 3, 5, 5)))
     w, terms, result = net.rng.integers(-60, 60, (9, 6), np.int8), (F(0.0213), np.uint8(121)), (F(0.0371), np.uint8(99))

@@ -3,9 +3,13 @@
 import numpy as np
 import onnx
 import pytest
+import transformers
+from huggingface_hub import hf_hub_download
 from onnx import helper
 
 import ipusim
+from ipusim.backend import run_node
+from onnx_ops.exports import check_export, check_file, pixels, tokens
 from oracles import assert_match, onnxruntime_outputs
 
 pytestmark = [pytest.mark.pretrained, pytest.mark.filterwarnings("ignore")]
@@ -13,23 +17,7 @@ pytestmark = [pytest.mark.pretrained, pytest.mark.filterwarnings("ignore")]
 MINI_LM = "Xenova/all-MiniLM-L6-v2"
 
 
-def tokens(*names, batch=2, length=24):
-    mask = np.ones((batch, length), np.int64)
-    mask[-1, -5:] = 0
-    ids = np.random.default_rng(0).integers(1000, 20000, mask.shape)
-    every = {"input_ids": ids, "attention_mask": mask, "token_type_ids": 0 * mask}
-    return {name: every[name] for name in names or every}
-
-
-def check_file(path, feeds, tolerance=None):
-    executable = ipusim.compile(path, shapes={name: value.shape for name, value in feeds.items()})
-    assert executable.profile().to_dict()["cycles"]["compute"] > 0
-    assert_match(executable.run(feeds), onnxruntime_outputs(onnx.load(path), feeds), tolerance)
-
-
 def mini_lm(variant):
-    from huggingface_hub import hf_hub_download
-
     return hf_hub_download(MINI_LM, f"onnx/{variant}.onnx")
 
 
@@ -45,7 +33,6 @@ def test_quantised_mini_lm_op_by_op():
     model.graph.output.extend(helper.make_empty_tensor_value_info(x) for node in model.graph.node for x in node.output)
     values = feeds | onnxruntime_outputs(model, feeds)
     values |= {stored.name: onnx.numpy_helper.to_array(stored) for stored in model.graph.initializer}
-    from ipusim.backend import run_node
 
     for node in model.graph.node:
         inputs = [values[name] for name in node.input if name]
@@ -59,26 +46,17 @@ def test_quantised_mini_lm_op_by_op():
     [
         ("google-bert/bert-base-uncased", "AutoModel", tokens()),
         ("distilbert/distilgpt2", "AutoModelForCausalLM", tokens("input_ids", "attention_mask")),
-        (
-            "microsoft/resnet-50",
-            "AutoModelForImageClassification",
-            {"pixel_values": np.random.default_rng(0).standard_normal((1, 3, 224, 224), np.float32)},
-        ),
+        ("microsoft/resnet-50", "AutoModelForImageClassification", pixels(224)),
     ],
 )
 def test_torch_exports(tmp_path, name, kind, feeds, dynamo):
-    import torch
-    import transformers
+    check_export(getattr(transformers, kind).from_pretrained(name), feeds, tmp_path, dynamo=dynamo)
 
-    class FirstOutput(torch.nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.inner = getattr(transformers, kind).from_pretrained(name)
-            self.inner.config.use_cache = False
 
-        def forward(self, *inputs):
-            return self.inner(**dict(zip(feeds, inputs, strict=True)))[0]
-
-    path, inputs = tmp_path / "model.onnx", tuple(map(torch.from_numpy, feeds.values()))
-    torch.onnx.export(FirstOutput().eval(), inputs, path, input_names=list(feeds), dynamo=dynamo)
-    check_file(path, feeds)
+def test_a_voice_whose_length_depends_on_its_text():
+    path = hf_hub_download("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx")
+    executable = ipusim.compile(path, shapes={"input": (1, 20), "input_lengths": (1,)})
+    for pace in 1, 1.5:
+        # The other two scales are those of the noise.
+        feeds = {"input": np.arange(20, 40)[None], "input_lengths": np.array([20]), "scales": np.float32([0, pace, 0])}
+        assert_match(executable.run(feeds), onnxruntime_outputs(onnx.load(path), feeds), 1e-3)

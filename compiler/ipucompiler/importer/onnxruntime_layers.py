@@ -12,6 +12,7 @@ from ipucompiler.importer import quantisation as quantised
 from ipucompiler.importer.nodes import Node, as_onnx, converter
 from ipucompiler.importer.products import gemm, matmul
 from ipucompiler.importer.reductions import normalize, positions_along, scale_and_shift
+from ipucompiler.importer.shapes import take
 from ipucompiler.importer.windows import convolution
 
 microsoft = partial(converter, domain="com.microsoft")
@@ -187,3 +188,24 @@ def block_quantised_matmul(b: Builder, node: Node) -> Tensor:
     centred = b.sub(codes, b.reshape(zeros, (columns, blocks, 1)) if zeros else 2 ** (bits - 1))
     weights = b.slice(b.flatten(b.mul(centred, b.reshape(scales, (columns, blocks, 1))), 1), 1, 0, inner)
     return plus(b, matmul(b, x, b.move_axis(weights, 0, 1)), node.input(5))
+
+
+_FP4_MAGNITUDES = np.array([0, 1 / 16, 8, 12, 4, 6, 2, 3]) / 12
+_NORMAL_FLOATS = (
+    *(-1, -0.6961928, -0.52507305, -0.39491749, -0.28444138, -0.18477343, -0.09105004, 0),
+    *(0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1),
+)
+_CODEBOOKS = {0: (*_FP4_MAGNITUDES, *-_FP4_MAGNITUDES), 1: _NORMAL_FLOATS}
+"""The values of the codes of bitsandbytes' FP4 and NF4."""
+
+
+@microsoft("MatMulBnb4")
+def codebook_matmul(b: Builder, node: Node) -> Tensor:
+    """Blocks run on from one row of the weights to the next, and a byte holds its first code in its high bits."""
+    (x, packed, scales), columns, inner = node.inputs, node.attrs["N"], node.attrs["K"]
+    codes = b.flatten(b.slice(_unpacked(b, packed, 4, packed.size), 1, None, None, -1))
+    values = take(b, b.constant(_CODEBOOKS[node.attrs["quant_type"]], x.dtype), 0, b.cast(codes, quantised.INT16))
+    values = b.slice(values, 0, 0, columns * inner)
+    weights = b.mul(values, quantised.spread(b, b.flatten(scales), values, 0, node.attrs["block_size"]))
+    weights = b.reshape(weights, (columns, inner))
+    return matmul(b, x, b.move_axis(weights, 0, 1) if node.attr("transB", 1) else weights)

@@ -67,4 +67,5 @@ def _has_changed(node: onnx.NodeProto, opset: int) -> bool:
 
 def _uses_strings(node: onnx.NodeProto, strings: Container[str]) -> bool:
     casts_to = [given.i for given in node.attribute if given.name == "to"] if node.op_type == "Cast" else []
-    return onnx.TensorProto.STRING in casts_to or any(name in strings for name in node.input)
+    holds = [given.t.data_type for given in node.attribute if given.name == "value"]
+    return onnx.TensorProto.STRING in casts_to + holds or any(name in strings for name in node.input)
