@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable
 
+from ipucompiler.bodies import parameters
 from ipucompiler.builder import Builder
 from ipucompiler.graph import Graph, Kind, Op, Tensor
 from ipucompiler.options import Options
@@ -53,9 +54,6 @@ def stream_weights(graph: Graph, device: Device, options: Options) -> None:
 
 def _pass_constants_in(graph: Graph) -> None:
     """Make the constants of a loop or branch inputs of its op, so that they are loaded once, before it runs."""
-    # That module needs a pass, and so imports this package.
-    from ipucompiler.bodies import parameters
-
     for op in graph.ops:
         for body in op.bodies:
             _pass_constants_in(body)
