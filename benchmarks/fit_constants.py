@@ -3,7 +3,7 @@
     python benchmarks/fit_constants.py [MEASUREMENTS.csv ...] [--plot docs/images/accuracy.png]
 
 Around a given point, each prediction is close to linear in the constants. So the script measures those slopes once,
-and fits on them. Copy the result into the config and run it again until it stops moving.
+and fits on them. The loss is flat near its minimum, so compare the errors before changing the config.
 """
 
 import argparse
