@@ -122,7 +122,10 @@ def cluster(model: Source, address: str) -> Iterator[tuple[Executor, object]]:
         except TimeoutError:
             raise Error(f"the scheduler has no workers. Start some with `dask worker {address}`.") from None
         # As the result of a task, unlike scattered data, the model is made again if its holders die.
-        yield client.get_executor(pure=False), client.submit(_unchanged, model, pure=False)
+        sent = client.submit(_unchanged, model, pure=False)
+        if problem := sent.exception():
+            raise Error(f"the cluster cannot take the model ({problem!r}). Install the same ipusim on every machine.")
+        yield client.get_executor(pure=False), sent
 
 
 def _unchanged(model: Source) -> Source:

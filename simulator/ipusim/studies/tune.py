@@ -11,14 +11,17 @@ from ipusim import models
 from ipusim.executable import Executable
 from ipusim.profile import Profile
 from ipusim.studies import cuts
-from ipusim.studies.grid import expand, varied_setup
+from ipusim.studies.grid import Point, expand, varied_setup
 from ipusim.studies.measures import excess_bytes, samples_per_second
 from ipusim.studies.proportions import ProportionSearch
 from ipusim.studies.settings import Setup
 
 MAX_ALTERNATIVES = 1_000
 
-_MOST_GAIN = 1.05
+_MOST_TUNED = 8
+_COST_OF_ROOM = 0.1
+"""Only for ordering: fitting into half the memory is guessed to take 2 ** 0.1 times as long."""
+_MOST_GAIN = 1.02
 """Tuning is not expected to beat the unbounded plans by more: it wins only what neighbours' layouts give."""
 
 
@@ -77,27 +80,39 @@ def tune_grid(model: ModelSource | Model, varied: Setup, base: Setup, move_cuts:
     if len(points) == 1:
         return tune_proportions(source, points[0].setup, move_cuts)
 
-    # An alternative's speed without a memory bound says whether it can still beat the best so far.
-    ceilings, problems = [], []
-    for point in points:
-        try:
-            unbounded = point.setup.with_options(memory_proportion=1.0)
-            ceilings.append((samples_per_second(unbounded.compile(source).profile()), point))
-        except Error as error:
-            problems.append(error)
-    if not ceilings:
-        raise problems[0]
-    best, compilations = None, len(points)
-    for ceiling, point in sorted(ceilings, key=lambda entry: -entry[0]):
-        if best and best.profile.fits and ceiling * _MOST_GAIN < samples_per_second(best.profile):
-            break
+    best, compilations, tuned_count = None, len(points), 0
+    for ceiling, point in _most_promising(source, points):
+        if best and best.profile.fits:
+            if tuned_count >= _MOST_TUNED:
+                break
+            if ceiling * _MOST_GAIN < samples_per_second(best.profile):
+                continue
         tuned = tune_proportions(source, point.setup, move_cuts)
         tuned.chosen = {label: x for label, x in point.settings.items() if any(x != y.settings[label] for y in points)}
-        compilations += tuned.compilations
+        compilations, tuned_count = compilations + tuned.compilations, tuned_count + 1
         best = tuned if best is None or tuned.rank < best.rank else best
     assert best
     best.compilations = compilations
     return best
+
+
+def _most_promising(model: ModelSource | Model, points: list[Point]) -> list[tuple[float, Point]]:
+    """The alternatives in the order to tune them, each with its samples a second under the loosest bound."""
+    screened, problems = [], []
+    for point in points:
+        try:
+            profile = point.setup.with_options(memory_proportion=1.0).compile(model).profile()
+        except Error as error:
+            problems.append(error)
+        else:
+            overfill = 1 + excess_bytes(profile) / profile.data["device"]["tile_bytes"]
+            screened.append((samples_per_second(profile), overfill, point))
+    if not screened:
+        raise problems[0]
+    screened.sort(key=lambda entry: -entry[0] / entry[1] ** _COST_OF_ROOM)
+    # The fastest that already fits goes first, so that the answer is never worse than it.
+    sure = next((entry for entry in screened if entry[1] == 1), None)
+    return [(ceiling, point) for ceiling, _, point in sorted(screened, key=lambda entry: entry is not sure)]
 
 
 def tune_proportions(model: ModelSource | Model, setup: Setup, move_cuts: bool) -> Tuned:
