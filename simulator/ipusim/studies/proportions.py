@@ -79,10 +79,20 @@ class ProportionSearch:
     def best(self) -> Trial:
         return min(self.trials.values(), key=lambda trial: trial.rank)
 
+    def can_beat(self, cycles: float) -> bool:
+        """A quick look, which leaves out the slow single proportions and the last stage."""
+        if not self.hopeless:
+            for proportion in SINGLE_PROPORTIONS[::2]:
+                trial = self.attempt({"default": proportion}, self.start.options.cuts)
+                if trial.fits or trial.cycles > (1 + self.patience) * cycles:
+                    break
+            self._move_together(rounds=2)
+        return self.best.fits and self.best.cycles < cycles
+
     def run(self) -> Trial:
         self.best_single  # noqa: B018
         if not self.hopeless:
-            self._move_together()
+            self._move_together(_JOINT_ROUNDS)
             self._move_alone()
         return self.best
 
@@ -160,9 +170,9 @@ class ProportionSearch:
     def move_all(self, trial: Trial, held: str | None = None) -> Trial:
         return self._move(trial, self._forecast(trial).favoured(held))
 
-    def _move_together(self) -> None:
+    def _move_together(self, rounds: int) -> None:
         trial, limit = self.best, self.steps + _JOINT_STEPS
-        for _ in range(_JOINT_ROUNDS):
+        for _ in range(rounds):
             if self.steps < limit:
                 trial = self.move_all(trial)
                 self._retreat(trial, limit)

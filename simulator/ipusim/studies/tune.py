@@ -1,5 +1,6 @@
 """Finds the fastest settings that fit: the best of the alternatives offered, each with its proportions tuned."""
 
+import math
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -47,10 +48,6 @@ class Tuned:
         """Keywords for `ipusim.compile`."""
         return dict(self.setup.options)
 
-    @property
-    def rank(self) -> tuple[int, float]:
-        return excess_bytes(self.profile), -samples_per_second(self.profile)
-
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a file for `ipusim run --settings`."""
         self.setup.save(path)
@@ -78,22 +75,29 @@ def tune_grid(model: ModelSource | Model, varied: Setup, base: Setup, move_cuts:
     opened = models.resolve(model)
     source = model if opened.generated else opened
     if len(points) == 1:
-        return tune_proportions(source, points[0].setup, move_cuts)
+        return _finish(ProportionSearch(source, points[0].setup), points[0].setup, move_cuts)
 
-    best, compilations, tuned_count = None, len(points), 0
+    searches: list[tuple[ProportionSearch, Point]] = []
+    best_rate = 0.0
     for ceiling, point in _most_promising(source, points):
-        if best and best.profile.fits:
-            if tuned_count >= _MOST_TUNED:
-                break
-            if ceiling * _MOST_GAIN < samples_per_second(best.profile):
-                continue
-        tuned = tune_proportions(source, point.setup, move_cuts)
-        tuned.chosen = {label: x for label, x in point.settings.items() if any(x != y.settings[label] for y in points)}
-        compilations, tuned_count = compilations + tuned.compilations, tuned_count + 1
-        best = tuned if best is None or tuned.rank < best.rank else best
-    assert best
-    best.compilations = compilations
-    return best
+        if best_rate and len(searches) >= _MOST_TUNED:
+            break
+        if ceiling * _MOST_GAIN >= best_rate:
+            search = ProportionSearch(source, point.setup)
+            searches.append((search, point))
+            if search.can_beat(_rate_at(search, 1) / best_rate if best_rate else math.inf):
+                best_rate = _rate_at(search, search.best.cycles)
+    search, point = min(searches, key=lambda x: (x[0].best.excess_bytes, -_rate_at(x[0], x[0].best.cycles)))
+    tuned = _finish(search, point.setup, move_cuts)
+    tuned.chosen = {label: x for label, x in point.settings.items() if any(x != y.settings[label] for y in points)}
+    tuned.compilations += len(points) + sum(len(other.trials) for other, _ in searches if other is not search)
+    return tuned
+
+
+def _rate_at(search: ProportionSearch, cycles: int) -> float:
+    """Samples a second, if a run took so many cycles."""
+    start = search.start.profile()
+    return samples_per_second(start) * start.cycles / max(cycles, 1)
 
 
 def _most_promising(model: ModelSource | Model, points: list[Point]) -> list[tuple[float, Point]]:
@@ -115,8 +119,7 @@ def _most_promising(model: ModelSource | Model, points: list[Point]) -> list[tup
     return [(ceiling, point) for ceiling, _, point in sorted(screened, key=lambda entry: entry is not sure)]
 
 
-def tune_proportions(model: ModelSource | Model, setup: Setup, move_cuts: bool) -> Tuned:
-    search = ProportionSearch(model, setup)
+def _finish(search: ProportionSearch, setup: Setup, move_cuts: bool) -> Tuned:
     best = search.run()
     tuned = setup.with_options(**search.options_of(cuts.move_cuts(search) if move_cuts else best))
     proportion, _ = search.best_single
