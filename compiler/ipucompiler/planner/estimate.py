@@ -108,8 +108,9 @@ class Candidates:
                 own = own * np.minimum(core / self.work[f"input{axis}"], 1)
             replicas = self.replicas[name]
             own = own / replicas
-            streamed = name == ("w" if self.method.swapped else "x")
-            shares_bus = streamed and np.floor(replicas / 2) * 2 == replicas
+            # Neighbours share the streamed operand, or the other one if no two tiles stream the same data.
+            streamed = "w" if self.method.swapped else "x"
+            shares_bus = (np.floor(replicas / 2) * 2 == replicas) & (name == streamed or self.replicas[streamed] == 1)
             receiving[name] = receive_cycles(needed - own, shares_bus, self.device.exchange)
             sent[name] = own * (replicas > 1)
 

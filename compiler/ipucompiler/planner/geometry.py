@@ -84,11 +84,11 @@ class Geometry:
         cores = self._layout(operand, part)
         member, replicas = self._replica(operand)
         sizes = cores.extents.max(axis=1).tolist()
-        # If the serial axis stays whole, every tile holds some of each pass.
-        across = [
-            1 if self.plan.serial.dim in axis else n for axis, n in zip(self.problem.axes[operand], sizes, strict=True)
-        ]
-        splits = best_splits(tuple(across if math.prod(across) >= 4 * replicas else sizes), replicas)
+        for axis, dims in enumerate(self.problem.axes[operand]):
+            if self.plan.serial.dim in dims:
+                # The serial axis is cut no more than balance needs, so that most tiles hold some of each pass.
+                sizes[axis] = min(sizes[axis], ceil_div(4 * replicas * sizes[axis], math.prod(sizes)))
+        splits = best_splits(tuple(sizes), replicas)
         return cores.with_axes(cores.shape, subdivide(cores.axes(), member, splits)).without_empty_boxes()
 
     def _pass(self, index: int) -> Pass:

@@ -35,7 +35,7 @@ def lower_planned(lowering: Lowering, problem: Problem, partials: np.dtype, kern
     if hoisted := hoisted_operand(problem, plan.serial):
         [kept[hoisted]] = lowering.fetch((operands.pop(hoisted), boxes.passes[0].needs[hoisted]))
     pass_dtype = partials if plan.serial.dim == "in" else op.output.dtype
-    total = None
+    total, passes = None, []
     for current in boxes.passes:
         first_step = len(lowering.steps)
         fetched = lowering.fetch(*((placed, current.needs[name]) for name, placed in operands.items()))
@@ -50,13 +50,22 @@ def lower_planned(lowering: Lowering, problem: Problem, partials: np.dtype, kern
             total = _accumulate(lowering, total, result) if total else result
         else:
             total = _write_slice(lowering, total, result, boxes.result) if plan.serial.dim else result
-        for step in lowering.steps[first_step:]:
-            if isinstance(step, Phase):
-                step.repeats_code = current is not boxes.passes[0]
+        passes.append([step for step in lowering.steps[first_step:] if isinstance(step, Phase)])
+    _share_one_loop_body(passes)
     assert total
     total = _cast(lowering, total, op.output.dtype)
     total.minor = _axis_of(problem, "result", "batch" if problem.kind == "matmul" else "out")
     return total
+
+
+def _share_one_loop_body(passes: list[list[Phase]]) -> None:
+    """The chip runs the passes as a loop: later ones add no code, and a smaller one is padded to the first's size."""
+    for later in passes[1:]:
+        for step in later:
+            step.repeats_code = True
+        for first, step in zip(passes[0], later, strict=False):
+            if type(first) is type(step) and first.tile_cycles.max() > step.tile_cycles.max():
+                step.tile_cycles = first.tile_cycles
 
 
 def _home(boxes: Geometry, operand: str) -> Layout:
