@@ -39,6 +39,7 @@ def is_constant(tensor: Tensor) -> bool:
 def fold(tensor: Tensor) -> None:
     """Make a constant of a tensor that depends only on constants. Its producer stays behind as the recipe."""
     tensor.kind, tensor.load = Kind.CONSTANT, partial(evaluate, tensor)
+    tensor.off_chip = bool(tensor.producer and any(source.off_chip for source in tensor.producer.inputs))
     if (op := tensor.producer) and op.inputs and f"/{op.type}:" in tensor.name:
         # Reports should name the weight, rather than the step that reshaped or scaled it.
         tensor.name = max(op.inputs, key=lambda source: source.size).name

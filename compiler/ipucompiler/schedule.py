@@ -27,8 +27,10 @@ class Scheduler:
 
     def run(self) -> Trees:
         (micro_batch, update), options = self.graph.sections(), self.options
-        depth = options.micro_batches_per_update if self.graph.training else options.micro_batches
         overlaps = any(op.stage for op in micro_batch)
+        # With no accumulation to wait for, a training pipeline never drains: each stage updates as it goes.
+        pauses = self.graph.training and (self.graph.defers_update or not overlaps)
+        depth = options.micro_batches_per_update if pauses else options.micro_batches
         loops = self._pipeline(micro_batch, depth) if overlaps else self._in_turn(micro_batch, depth)
         return [
             [Repeat(count=options.micro_batches // depth, body=[loop, *steps])]

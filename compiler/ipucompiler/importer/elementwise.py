@@ -141,15 +141,24 @@ def random(b: Builder, distribution: str, shape: tuple[int, ...], dtype: np.dtyp
     return b.op("Random", SEED, distribution=distribution, shape=tuple(shape), to=dtype, salt=salt)
 
 
-def drop(b: Builder, x: Tensor, ratio: float, seed: float | None = None) -> list[Tensor]:
-    """Dropout as in training: the result and the mask."""
-    kept = b.op("GreaterOrEqual", random(b, "uniform", x.shape, FLOAT, seed), ratio)
+def trains_with_dropout(node: Node) -> bool:
+    train = node.importer.options.train
+    return train is not None and "Dropout" in train.ops_in_training_mode
+
+
+def drop(
+    b: Builder, x: Tensor, ratio: float, seed: float | None = None, shape: tuple[int, ...] | None = None
+) -> list[Tensor]:
+    """Dropout as in training: the result and the mask. A mask of another `shape` is broadcast."""
+    kept = b.op("GreaterOrEqual", random(b, "uniform", x.shape if shape is None else shape, FLOAT, seed), ratio)
     return [b.mul(x, b.mul(b.cast(kept, x.dtype), 1 / (1 - ratio) if ratio < 1 else 0)), kept]
 
 
 @converter("Dropout")
 def dropout(b: Builder, node: Node) -> list[Tensor]:
     x = node.inputs[0]
-    if node.setting("training_mode", 2, False) and (ratio := node.setting("ratio", 1, 0.5)):
+    if (trains_with_dropout(node) or node.setting("training_mode", 2, False)) and (
+        ratio := node.setting("ratio", 1, 0.5)
+    ):
         return drop(b, x, ratio, node.attr("seed"))
     return [x, b.full(x.shape, 1, BOOL if node.opset >= 10 else x.dtype)] if node.wants(1) else [x]

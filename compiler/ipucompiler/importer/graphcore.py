@@ -2,9 +2,12 @@
 
 from functools import partial
 
+import numpy as np
+
 from ipucompiler.builder import Builder
 from ipucompiler.formats import BOOL, FLOAT, is_float
 from ipucompiler.graph import Tensor
+from ipucompiler.importer.elementwise import drop, trains_with_dropout
 from ipucompiler.importer.model_files import dtype_of
 from ipucompiler.importer.nodes import Node, converter
 from ipucompiler.ops.printing import PrintFormat
@@ -31,10 +34,18 @@ def primitive(b: Builder, node: Node) -> Tensor:
     return b.op(_RENAMED.get(node.type, node.type), *node.inputs)
 
 
-@graphcore("Nop", "TensorRemap", "ShapedDropout")
+@graphcore("Nop", "TensorRemap")
 def unchanged(b: Builder, node: Node) -> Tensor:
-    """The compiler chooses every layout itself, and dropout drops nothing in inference."""
+    """The compiler chooses every layout itself."""
     return node.inputs[0]
+
+
+@graphcore("ShapedDropout")
+def shaped_dropout(b: Builder, node: Node) -> Tensor:
+    x, shape = node.inputs[0], tuple(node.attr("shape", ()))
+    if np.broadcast_shapes(x.shape, shape) != x.shape:
+        raise ValueError(f"a mask of shape {list(shape)} does not broadcast to {list(x.shape)}")
+    return drop(b, x, node.attr("ratio", 0.5), shape=shape)[0] if trains_with_dropout(node) else x
 
 
 @graphcore("CopyVarUpdate")

@@ -9,6 +9,8 @@ from ipucompiler.importer.graphcore import graphcore
 from ipucompiler.importer.model_files import dtype_of
 from ipucompiler.importer.nodes import Node, as_onnx
 from ipucompiler.importer.reductions import log_sum_exp, positions_along
+from ipucompiler.passes.rewriting import produced_by
+from ipucompiler.training.marks import GRADIENT_PREFIX
 
 _IMPOSSIBLE = -1e30
 """The logarithm of zero, kept finite so that no gradient becomes NaN."""
@@ -38,6 +40,20 @@ def l1_loss(b: Builder, node: Node) -> Tensor:
     return b.scale(_reduced(b, node, b.op("Abs", node.inputs[0])), node.attrs["lambda"])
 
 
+def _logarithms(b: Builder, node: Node, probabilities: Tensor) -> Tensor | None:
+    """In training, those of a softmax come from its input: a probability that has underflowed has no gradient."""
+    options, source, skipped = node.importer.options, probabilities, {probabilities.name}
+    while view := produced_by(source, "Reshape", "Identity"):
+        source = view.inputs[0]
+        skipped.add(source.name)
+    softmax, wanted = produced_by(source, "Softmax"), options.outputs or ()
+    if not (options.train and softmax) or any(GRADIENT_PREFIX + name in wanted for name in skipped):
+        return None
+    if softmax.origin.annotations != b.origin.annotations:
+        return None
+    return b.reshape(b.op("LogSoftmax", *softmax.inputs, **softmax.attrs), probabilities.shape)
+
+
 @graphcore("Nll")
 def negative_log_likelihood(b: Builder, node: Node) -> Tensor:
     """The classes lie along the last axis."""
@@ -50,10 +66,15 @@ def negative_log_likelihood(b: Builder, node: Node) -> Tensor:
             f"probabilities tensor, not {list(labels.shape)}"
         )
     labels = b.cast(labels, INDEX)
+    logarithms = scores if node.attr("inputIsLogProbability") else _logarithms(b, node, scores)
     is_label = b.op("Equal", b.reshape(labels, (*labels.shape, 1)), positions_along(b, scores, scores.rank - 1))
-    picked = b.reshape(b.reduce("ReduceSum", b.op("Where", is_label, scores, 0), [-1]), labels.shape)
-    if not node.attr("inputIsLogProbability"):
-        picked = b.op("Log", b.op("Max", picked, float(np.finfo(HALF).tiny) if scores.dtype == HALF else 1e-7))
+    picked = b.reshape(b.reduce("ReduceSum", b.op("Where", is_label, logarithms or scores, 0), [-1]), labels.shape)
+    if not logarithms:
+        floor = b.op("Max", picked, float(np.finfo(HALF).tiny) if scores.dtype == HALF else 1e-7)
+        # The floor keeps the loss finite, and must not stop its gradient.
+        picked = b.op(
+            "Log", b.add(picked, b.op("Detach", b.sub(floor, picked))) if node.importer.options.train else floor
+        )
     losses = b.op("Neg", picked)
     if "ignoreIndex" not in node.attrs:
         return _reduced(b, node, losses)

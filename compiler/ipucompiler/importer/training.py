@@ -79,8 +79,8 @@ def _as_in_training(
     updates: dict[str, str],
     options: Options,
 ) -> onnx.NodeProto:
-    """Switch a node to training mode, and have batch norm keep its running statistics."""
-    if original.op_type not in ("BatchNormalization", "Dropout"):
+    """Switch a batch norm to training mode, and have it keep its running statistics."""
+    if original.op_type != "BatchNormalization":
         return original
     node = onnx.NodeProto()
     node.CopyFrom(original)
@@ -88,9 +88,7 @@ def _as_in_training(
     if node.op_type in switched:
         mode = mode or node.attribute.add()
         mode.CopyFrom(helper.make_attribute("training_mode", 1))
-        if node.op_type == "Dropout":
-            del node.input[2:]
-    if node.op_type == "BatchNormalization" and node.output and (mode.i if mode else len(node.output) > 1):
+    if node.output and (mode.i if mode else len(node.output) > 1):
         node.output.extend([""] * (3 - len(node.output)))
         for at, name in enumerate(original.input[3:5]):
             if name in scope and scope[name].load and name not in options.updates:
@@ -162,5 +160,7 @@ def mark_for_training(
     graph.training.gradient_types = {name: tensor.dtype for name, tensor in wanted.items()}
     marks = [(tensor, Role.GRADIENT, name) for name, tensor in wanted.items()]
     marks += [(tensor, Role.CHECKPOINT, tensor.name) for tensor in checkpoints]
+    if settings.automatic_scaling and isinstance(tracked := settings.automatic_scaling.tracked, tuple):
+        marks += [(named(name, "to track the gradient of"), Role.TRACKED, name) for name in tracked]
     marks += [(tensor, Role.LOSS, tensor.name) for tensor in dict.fromkeys(losses)]
     mark(graph, marks, Origin("training", "Training"))

@@ -1,6 +1,7 @@
-"""Ops that join the replicas. Each takes the attribute `replicas`, and the reducing ones an `operator`."""
+"""Ops that join the replicas, in groups of `replicas` that lie `stride` apart. The reducing ones take an `operator`."""
 
 from collections.abc import Callable, Sequence
+from itertools import product
 
 import numpy as np
 
@@ -39,6 +40,15 @@ def check_collectives(graph: Graph, replicas: int) -> None:
 
 def across_replicas(op: Op, values: Sequence[np.ndarray]) -> list[np.ndarray]:
     """Each replica's result, from each replica's input."""
+    stride, results = op.attrs.get("stride", 1), list(values)
+    span = op.attrs["replicas"] * stride
+    for block, offset in product(range(0, len(values), span), range(stride)):
+        members = slice(block + offset, block + span, stride)
+        results[members] = _within_group(op, values[members])
+    return results
+
+
+def _within_group(op: Op, values: Sequence[np.ndarray]) -> list[np.ndarray]:
     if op.type == "AllGather":
         return [np.ravel(values)] * len(values)
     if (operator := op.attrs["operator"]) != _LOCAL:
@@ -51,7 +61,7 @@ def across_replicas(op: Op, values: Sequence[np.ndarray]) -> list[np.ndarray]:
 
 
 def _on_equal_inputs(op: Op, x: np.ndarray) -> np.ndarray:
-    return across_replicas(op, [x] * op.attrs["replicas"])[0]
+    return _within_group(op, [x] * op.attrs["replicas"])[0]
 
 
 def _infer(op: Op) -> Results:
@@ -67,7 +77,7 @@ def _infer(op: Op) -> Results:
 def _lower(lowering: Lowering, op: Op) -> Placed:
     """A ring passes one shard to the next replica at each step: n - 1 steps to reduce, and n - 1 to gather."""
     source, replicas = lowering.place(op.inputs[0]), op.attrs["replicas"]
-    if replicas != lowering.options.replicas:
+    if lowering.options.replicas % (replicas * op.attrs.get("stride", 1)):
         raise Error(f"{op.origin} joins {replicas} replicas, but there are {lowering.options.replicas}.")
     if op.type == "AllReduce":
         result = lowering.allocate(source.dtype, source.layout, source.minor)
@@ -93,13 +103,22 @@ def _lower(lowering: Lowering, op: Op) -> Placed:
     return result
 
 
-def _all_reduce_gradient(builder: Builder, op: Op, gradient: Tensor, _: int) -> Tensor:
-    if op.attrs["operator"] not in ("sum", "mean", _LOCAL):
-        raise Error(f"{op.origin} has no gradient with the operator {op.attrs['operator']!r}.")
-    return builder.op("AllReduce", gradient, **op.attrs)
+def _gradient(builder: Builder, op: Op, gradient: Tensor, _: int) -> Tensor:
+    """The loss is the sum of the replicas' losses, so a gather and a scatter are each other's gradients."""
+    x, operator = op.inputs[0], op.attrs.get("operator", "sum")
+    group = {key: value for key, value in op.attrs.items() if key != "operator"}
+    if operator not in ("sum", "mean", *[_LOCAL] * (op.type == "AllReduce")):
+        raise Error(f"{op.origin} has no gradient with the operator {operator!r}.")
+    if op.type == "AllReduce":
+        return builder.op("AllReduce", gradient, **op.attrs)
+    if op.type == "AllGather":
+        return builder.reshape(builder.op("ReduceScatter", gradient, operator="sum", **group), x.shape)
+    whole = builder.reshape(builder.slice(builder.op("AllGather", gradient, **group), 0, 0, x.size), x.shape)
+    return builder.scale(whole, 1 / group["replicas"] if operator == "mean" else 1)
 
 
-register("AllReduce", OpDefinition(_infer, _on_equal_inputs, _lower, gradient=_all_reduce_gradient))
-register("AllGather", OpDefinition(_infer, _on_equal_inputs, _lower))
-# Even a constant has another shard on each replica, so this one is never folded.
-register("ReduceScatter", OpDefinition(_infer, _on_equal_inputs, _lower, has_effect=True))
+for _name in COLLECTIVES:
+    # Even a constant has another shard on each replica, so a ReduceScatter is never folded.
+    register(
+        _name, OpDefinition(_infer, _on_equal_inputs, _lower, gradient=_gradient, has_effect=_name == "ReduceScatter")
+    )

@@ -1,8 +1,8 @@
 """Turns the graph into a training step: forward, backward, and the update of the weights."""
 
 from ipucompiler.builder import Builder
-from ipucompiler.errors import Error
-from ipucompiler.formats import HALF
+from ipucompiler.errors import Error, suggest
+from ipucompiler.formats import FLOAT, HALF
 from ipucompiler.graph import Graph, Kind, Origin, Phase, Tensor
 from ipucompiler.options import Options
 from ipucompiler.passes.aliases import Storage
@@ -10,9 +10,11 @@ from ipucompiler.passes.dead_code import remove_dead_code
 from ipucompiler.passes.identities import remove_identities
 from ipucompiler.target import Device
 from ipucompiler.training.autodiff import back_propagate, expand_ruleless, zeros_like
-from ipucompiler.training.marks import Role, take_marks
+from ipucompiler.training.loss_scale import SCALE_FACTOR, tracked_gradients
+from ipucompiler.training.marks import UPDATED_PREFIX, Role, take_marks
 from ipucompiler.training.step import TrainingStep
 from ipucompiler.training.update import add_update
+from ipucompiler.training.weight_update import new_variable
 
 
 def differentiate(graph: Graph, device: Device, options: Options) -> None:
@@ -24,9 +26,15 @@ def differentiate(graph: Graph, device: Device, options: Options) -> None:
     marks, builder, forward = take_marks(graph), Builder(graph), list(graph.ops)
     anchored, inputs = marks[Role.GRADIENT], _inputs_with_gradients(graph, training)
     weights = {name: graph.variables[name] for name in training.weights}
+    if scaling := training.settings.automatic_scaling:
+        new_variable(builder, SCALE_FACTOR, (), FLOAT, start=1)
     seeds = {loss: _seed(builder, training, loss) for loss in marks[Role.LOSS].values()}
-    gradients = back_propagate(builder, forward, seeds, [*weights.values(), *anchored.values(), *inputs])
-    if not (gradients or anchored):
+    named = marks[Role.TRACKED].values()
+    gradients = back_propagate(builder, forward, seeds, [*weights.values(), *anchored.values(), *inputs, *named])
+    tracked = [gradients[x] for x in named if x in gradients]
+    if scaling and not named:
+        tracked = tracked_gradients(graph.ops, scaling)
+    if not (gradients or anchored) and training.settings.weights is None:
         raise Error(
             f"there is nothing to train: {', '.join(map(repr, marks[Role.LOSS]))} depends on no trained weight."
             " Weights are float initialisers; name them with train={'weights': [...]}."
@@ -36,10 +44,12 @@ def differentiate(graph: Graph, device: Device, options: Options) -> None:
         _follow_backward(builder, gradients.get(tensor, tensor))
         graph.outputs[name] = builder.op("Identity", gradients.get(tensor) or zeros_like(builder, tensor))
         graph.outputs[name].name = name
-    graph.outputs = {name: graph.outputs[name] for name in options.outputs or graph.outputs}
     for tensor in (tensor for tensor in inputs if tensor in gradients):
         _follow_backward(builder, gradients[tensor]).append("Keep", [gradients[tensor]])
-    add_update(graph, training, {name: gradients[x] for name, x in weights.items() if x in gradients}, options)
+    add_update(graph, training, {name: gradients[x] for name, x in weights.items() if x in gradients}, tracked, options)
+    graph.outputs = {
+        name: graph.outputs.get(name) or _updated(graph, name) for name in options.outputs or graph.outputs
+    }
 
     storage = Storage(graph)
     training.checkpoints = {root for tensor in marks[Role.CHECKPOINT].values() for root in storage[tensor]}
@@ -48,6 +58,24 @@ def differentiate(graph: Graph, device: Device, options: Options) -> None:
     remove_dead_code(graph)
     for name in anchored:
         graph.outputs[name].declared = training.gradient_types[name]
+
+
+def _updated(graph: Graph, output: str) -> Tensor:
+    """A variable as each micro-batch leaves it, before any update that follows the accumulation."""
+    name = output.removeprefix(UPDATED_PREFIX)
+    if name not in graph.variables:
+        raise Error(f"the output {output!r} names no variable. {suggest(name, graph.variables)}")
+    variable, (micro_batch, update) = graph.variables[name], graph.sections()
+    uses = [op for op in micro_batch if variable in op.inputs]
+    value = next((op.inputs[1] for op in uses if op.type == "Assign" and op.inputs[0] is variable), variable)
+    builder = _follow_backward(Builder(graph), value)
+    if uses and value is variable:
+        builder.follow(uses[0])
+    graph.ops = micro_batch
+    result = builder.op("Identity", value)
+    result.name, result.declared = output, variable.declared
+    graph.ops += update
+    return result
 
 
 def _follow_backward(builder: Builder, tensor: Tensor) -> Builder:
@@ -66,6 +94,8 @@ def _seed(builder: Builder, training: TrainingStep, loss: Tensor) -> Tensor:
     training.check_loss_scaling(training.settings)
     scaled = training.uses(None, "loss_scaling")
     scale = training.coefficient(None, lambda h: h.loss_scaling) if scaled else builder.constant(1, loss.dtype)
+    if training.settings.automatic_scaling:
+        scale, scaled = builder.mul(builder.graph.variables[SCALE_FACTOR], builder.cast(scale, FLOAT)), True
     if training.settings.loss:
         return builder.expand(builder.cast(scale, loss.dtype), loss.shape)
     builder.graph.note("The model names no loss: half the sum of the squares of its outputs stands in for one.")

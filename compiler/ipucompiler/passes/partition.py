@@ -45,9 +45,9 @@ def _choose_split(graph: Graph, device: Device, options: Options, available: int
 
 def _check_depth(graph: Graph, options: Options, parts: int) -> None:
     """Every stage must have a micro-batch to work on before the first one leaves."""
-    stages, depth, flag = parts, options.iterations, "--iterations"
-    if graph.training:
-        stages, depth, flag = 2 * parts - 1, options.accumulate, "--accumulate"
+    stages, depth, flag = 2 * parts - 1 if graph.training else parts, options.iterations, "--iterations"
+    if graph.training and (graph.defers_update or depth < stages):
+        depth, flag = options.accumulate, "--accumulate"
     if depth < stages:
         raise Error(
             f"a pipeline of {stages} stages needs at least {stages} micro-batches"
@@ -55,3 +55,5 @@ def _check_depth(graph: Graph, options: Options, parts: int) -> None:
         )
     if parts == 1:
         graph.note("The pipeline has one stage, so nothing overlaps.")
+    elif graph.training and not graph.defers_update:
+        graph.note("Without accumulation, hardware computes on weights some updates old. The values here do not.")

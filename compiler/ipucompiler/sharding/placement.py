@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from ipucompiler.errors import Error, suggest
 from ipucompiler.graph import Graph, Kind, Op, Origin, Phase, Tensor
+from ipucompiler.training.step import STEP_COUNTER
 
 _BOOKKEEPING = ("Assign", "Mark", "IpuCopy")
 
@@ -110,7 +111,9 @@ def place(graph: Graph, split: Split, pipelined: bool) -> list[int]:
 def _set_stages(graph: Graph, parts: Mapping[Origin, int], stage_ipus: Sequence[int]) -> None:
     (micro_batch, update), last = graph.sections(), len(stage_ipus) - 1
     for op in micro_batch:
-        wanted = parts[op.origin] if op.phase is Phase.FORWARD else last - parts[op.origin]
+        # The count of updates travels with the micro-batch, so that every stage can read it.
+        is_early = op.phase is Phase.FORWARD or any(x.name == STEP_COUNTER for x in op.inputs)
+        wanted = parts[op.origin] if is_early else last - parts[op.origin]
         op.stage = max([wanted, *(x.producer.stage for x in op.inputs if x.producer and x.kind is Kind.INTERMEDIATE)])
         op.ipu = stage_ipus[op.stage]
     for op in update:

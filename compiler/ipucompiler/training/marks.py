@@ -8,6 +8,9 @@ from ipucompiler.builder import Builder
 from ipucompiler.graph import Graph, Op, Origin, Tensor
 
 GRADIENT_PREFIX = "Gradient___"
+UPDATED_PREFIX = "UpdatedVar___"
+TRAINING_OUTPUTS = (GRADIENT_PREFIX, UPDATED_PREFIX)
+"""Outputs with these prefixes are made by differentiation."""
 
 _RECOMPUTE_ANNOTATION = "__recompute_output_in_backward_pass"
 """PopART's node attribute: 1 keeps the node's results for the backward pass, and 2 computes them again."""
@@ -17,6 +20,7 @@ class Role(StrEnum):
     LOSS = "loss"
     GRADIENT = "gradient"
     CHECKPOINT = "checkpoint"
+    TRACKED = "tracked"
 
 
 def is_checkpoint(op: Op) -> bool:

@@ -6,6 +6,7 @@
 import math
 from collections.abc import Callable
 
+from ipucompiler.arithmetic import NEAREST
 from ipucompiler.formats import widened
 from ipucompiler.graph import Tensor
 from ipucompiler.training.settings import Values
@@ -106,13 +107,25 @@ def combined_rate(h: Values) -> float:
     return _unscaling(h) * _undamped(h)
 
 
+def _combined_l2_rate(h: Values) -> float:
+    return 0 if h.decoupled_decay else _l2_rate(h) * _undamped(h)
+
+
+def combined_velocity(u: WeightUpdate) -> Tensor:
+    """Between updates it holds all of the next velocity but the gradients: at first, only the L2 term."""
+    velocity = u.state("CombinedMomentum", u.settings.first_moment_type, scaling_power=1)
+    if (rate := _combined_l2_rate(u.training.values[u.name])) and (weight := u.variable.load):
+        velocity.load = lambda: NEAREST.settle(rate * weight(), velocity.dtype)
+    return velocity
+
+
 def combined_sgd(u: WeightUpdate, accumulator: Tensor) -> Tensor:
-    """`u.gradient` is the velocity, all but its L2 term. It decays now, ready for the next gradients."""
-    velocity = u.gradient
+    """`u.gradient` is the velocity. It decays and takes the next L2 term now, ready for the next gradients."""
+    weight = _descend(u, u.gradient, _velocity_rate)
     if not u.fixed("decoupled_decay") and u.uses("weight_decay"):
-        velocity = u.op("ScaledAdd", velocity, u.weight, lambda h: _l2_rate(h) * _undamped(h))
-    weight = _descend(u, velocity, _velocity_rate)
-    u.assign(accumulator, u.op("Mul", velocity, lambda h: h.momentum))
+        u.assign(accumulator, u.op("Blend", u.gradient, weight, lambda h: h.momentum, _combined_l2_rate))
+    else:
+        u.assign(accumulator, u.op("Mul", u.gradient, lambda h: h.momentum))
     return weight
 
 
@@ -150,10 +163,16 @@ def lamb(u: WeightUpdate) -> Tensor:
 
 
 def adamax(u: WeightUpdate) -> Tensor:
+    """TensorFlow and PopART add epsilon to the largest gradient as they divide, and torch as it stores it."""
     gradient, factor = _decayed_gradient(u)
     mean = _moving_average(u, gradient, factor, lambda h: h.beta1)
     old = u.state("SecondMoment", u.settings.second_moment_type, scaling_power=1)
-    largest = u.assign(old, u.op("BlendMax", old, gradient, lambda h: h.beta2, factor, _epsilon))
+    is_tensorflow = u.fixed("tensorflow_variant")
+    largest = u.assign(
+        old, u.op("BlendMax", old, gradient, lambda h: h.beta2, factor, 0 if is_tensorflow else _epsilon)
+    )
+    if is_tensorflow:
+        largest = u.op("Add", u.builder.cast(largest, widened(old.dtype)), _epsilon)
     return u.op("AdamaxStep", u.weight, mean, largest, u.step, _kept_share, lambda h: -h.learning_rate, _log_beta1)
 
 
@@ -164,7 +183,14 @@ def rmsprop(u: WeightUpdate) -> Tensor:
     if u.fixed("centred"):
         mean = _moving_average(u, gradient, factor, lambda h: h.alpha)
         square = u.op("BlendSquare", square, mean, 1, -1, to=widened(square.dtype))
-    epsilons = (_epsilon_under_root, 0) if is_tensorflow else (0, _epsilon)
+    return _root_descent(u, gradient, factor, square, (_epsilon_under_root, 0) if is_tensorflow else (0, _epsilon))
+
+
+def _root_descent(
+    u: WeightUpdate, gradient: Tensor, factor: Formula, square: Tensor, epsilons: tuple[Formula | float, ...]
+) -> Tensor:
+    """Along the gradient over the root of `square`, with any momentum."""
+    is_tensorflow = u.fixed("tensorflow_variant")
     if not u.uses("momentum"):
         return u.op(
             "RootStep", u.weight, gradient, square, _kept_share, lambda h: -h.learning_rate * factor(h), *epsilons
@@ -182,9 +208,7 @@ def adagrad(u: WeightUpdate) -> Tensor:
     gradient, factor = _decayed_gradient(u)
     old = u.state("SecondMoment", u.settings.second_moment_type, scaling_power=2)
     square = u.assign(old, u.op("BlendSquare", old, gradient, 1, lambda h: factor(h) ** 2))
-    return u.op(
-        "RootStep", u.weight, gradient, square, _kept_share, lambda h: -h.learning_rate * factor(h), 0, _epsilon
-    )
+    return _root_descent(u, gradient, factor, square, (0, _epsilon))
 
 
 def adadelta(u: WeightUpdate) -> Tensor:
@@ -195,6 +219,9 @@ def adadelta(u: WeightUpdate) -> Tensor:
     direction = u.op("RootStep", gradient, gradient, square, 0, factor, _epsilon_under_root, 0, to=wide)
     step = u.op("Mul", direction, typical_step)
     u.assign(steps, u.op("BlendSquare", steps, step, lambda h: h.alpha, lambda h: 1 - h.alpha))
+    if u.uses("momentum"):
+        old = u.state("Momentum", u.settings.first_moment_type)
+        step = u.assign(old, u.op("Blend", old, step, lambda h: h.momentum, 1))
     return _descend(u, step, lambda h: h.learning_rate)
 
 

@@ -47,7 +47,7 @@ DEFAULTS: dict[str, dict[str, Any]] = {
     "sgd": {"learning_rate": 1e-3, "momentum": 0, "dampening": 0, "always_dampen": False, "nesterov": False},
     "adam": _ADAM | {"amsgrad": False},
     "adamw": _ADAM | {"amsgrad": False, "weight_decay": 1e-2, "decoupled_decay": True},
-    "adamax": _ADAM | {"learning_rate": 2e-3},
+    "adamax": _ADAM | {"learning_rate": 2e-3, "tensorflow_variant": False},
     "lamb": _ADAM | {"epsilon": 1e-6, "weight_decay": 1e-2, "decoupled_decay": True, "max_weight_norm": math.inf},
     "rmsprop": {
         "learning_rate": 1e-2,
@@ -57,8 +57,8 @@ DEFAULTS: dict[str, dict[str, Any]] = {
         "centred": False,
         "tensorflow_variant": False,
     },
-    "adagrad": {"learning_rate": 1e-2, "epsilon": 1e-10},
-    "adadelta": {"learning_rate": 1.0, "alpha": 0.9, "epsilon": 1e-6},
+    "adagrad": {"learning_rate": 1e-2, "epsilon": 1e-10, "momentum": 0},
+    "adadelta": {"learning_rate": 1.0, "alpha": 0.9, "epsilon": 1e-6, "momentum": 0},
 }
 """Each optimiser's own hyperparameters. The defaults are torch's, and for LAMB those of You et al. (2020)."""
 
@@ -98,6 +98,22 @@ class Clip(Settings):
     max_norm: Bound
 
 
+class AutomaticScaling(Settings):
+    """The loss scale halves if more than `threshold` of the tracked gradients pass `edge` of their type's range."""
+
+    edge: Annotated[float, Field(ge=0, le=1)] = 0.125
+    threshold: Annotated[float, Field(ge=0, le=1)] = 1e-7
+    period: Annotated[int, Field(ge=1)] = 1
+    tracked: Literal["all", "products"] | tuple[str, ...] = "all"
+
+
+class ReplicaGroup(Settings):
+    """Only `size` replicas, each `stride` from the next, share a weight."""
+
+    size: Annotated[int, Field(ge=1)]
+    stride: Annotated[int, Field(ge=1)] = 1
+
+
 class Training(Hyperparameters):
     optimiser: str = "sgd"
     groups: tuple[Group, ...] = ()
@@ -110,9 +126,11 @@ class Training(Hyperparameters):
     input_gradients: bool | None = None
 
     loss_scaling: Factor = 1
+    automatic_scaling: AutomaticScaling | None = None
     max_gradient_norm: Bound | None = None
     clips: tuple[Clip, ...] = ()
     reduction: Literal["mean", "sum"] = "mean"
+    replica_groups: dict[str, ReplicaGroup] = {}
 
     accumulator_type: StateType = "float"
     first_moment_type: StateType = "float"

@@ -1,14 +1,15 @@
 """The way from each gradient to its new weight: accumulate, reduce over replicas, clip, and apply the optimiser."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import reduce
 
 from ipucompiler.builder import Builder
-from ipucompiler.formats import FLOAT
+from ipucompiler.formats import FLOAT, widened
 from ipucompiler.graph import Graph, Op, Origin, Phase, Tensor
 from ipucompiler.options import Options
 from ipucompiler.passes.aliases import Storage
 from ipucompiler.training import optimisers
+from ipucompiler.training.loss_scale import SCALE_FACTOR, adjust_scale
 from ipucompiler.training.step import STEP_COUNTER, TrainingStep
 from ipucompiler.training.weight_update import WeightUpdate, new_variable
 
@@ -16,9 +17,12 @@ _CLIP_EPSILON = 1e-6
 """Keeps a norm of zero from being divided by, as in torch."""
 
 
-def add_update(graph: Graph, training: TrainingStep, gradients: Mapping[str, Tensor], options: Options) -> None:
-    graph.defers_update = options.accumulate > 1 or options.pipeline
-    _Updater(graph, training, options).run(gradients)
+def add_update(
+    graph: Graph, training: TrainingStep, gradients: Mapping[str, Tensor], tracked: Sequence[Tensor], options: Options
+) -> None:
+    """`tracked` are the gradients that steer an automatic loss scale."""
+    graph.defers_update = options.accumulate > 1
+    _Updater(graph, training, options).run(gradients, tracked)
 
 
 class _Updater:
@@ -33,7 +37,7 @@ class _Updater:
         self.accumulators: dict[WeightUpdate, Tensor] = {}
         self.combined: set[WeightUpdate] = set()
 
-    def run(self, gradients: Mapping[str, Tensor]) -> None:
+    def run(self, gradients: Mapping[str, Tensor], tracked: Sequence[Tensor]) -> None:
         first_new = len(self.graph.ops)
         updates = {
             name: WeightUpdate(self.builder, self.training, name, gradient, self.options.replicas, self._count_step)
@@ -44,9 +48,15 @@ class _Updater:
             for clip in self.settings.all_clips
         ]
         clipped = dict.fromkeys(update for members in clips for update in members)
+        if self.settings.automatic_scaling:
+            adjust_scale(self.builder, self.training, tracked, self.shared_origin, self.options.replicas)
+        elif self.settings.combine_accumulator:
+            self.combined = {
+                u for u in updates.values() if not (u in clipped or u.sharded) and optimisers.can_combine(u)
+            }
         if self.graph.defers_update:
             for update in updates.values():
-                self._accumulate(update, may_combine=update not in clipped)
+                self._accumulate(update)
         self.builder.phase = Phase.UPDATE
         for members in filter(None, clips):
             for update in members:
@@ -68,16 +78,15 @@ class _Updater:
             self.builder.origin = origin
         return self.step
 
-    def _accumulate(self, u: WeightUpdate, may_combine: bool) -> None:
+    def _accumulate(self, u: WeightUpdate) -> None:
         """A mean is taken as the gradients come, so that a half accumulator holds no more than one of them."""
         self.builder.follow(u.gradient.producer or self.graph.ops[-1]).phase = Phase.BACKWARD
         is_mean = self.settings.reduction == "mean"
         share = 1 / self.options.accumulate if is_mean else 1
-        if may_combine and self.settings.combine_accumulator and not u.sharded and optimisers.can_combine(u):
-            self.combined.add(u)
-            total = u.state("CombinedMomentum", self.settings.first_moment_type, scaling_power=1)
+        if u in self.combined:
+            total = optimisers.combined_velocity(u)
             # The replicas' velocities can only be averaged, since each holds the old one too.
-            share = share if is_mean else self.options.replicas
+            share = share if is_mean else u.replicas
             rate = u.coefficient(lambda h: share * optimisers.combined_rate(h))
         else:
             total, rate = u.state("Accumulator", self.settings.accumulator_type), self.builder.constant(share, FLOAT)
@@ -85,12 +94,16 @@ class _Updater:
         u.gradient = self.accumulators[u] = total
 
     def _reduce(self, u: WeightUpdate) -> None:
-        self.builder.origin, replicas = u.origin, self.options.replicas
-        operator = "mean" if u in self.combined else self.settings.reduction
+        self.builder.origin, replicas = u.origin, u.replicas
+        operator = "mean" if u in self.combined and self.graph.defers_update else self.settings.reduction
         if u.sharded:
             u.gradient = u.op("ReduceScatter", u.gradient, operator=operator, replicas=replicas)
         elif replicas > 1:
-            u.gradient = u.op("AllReduce", u.gradient, operator=operator, replicas=replicas)
+            u.gradient = u.op("AllReduce", u.gradient, operator=operator, replicas=replicas, stride=u.stride)
+        if self.settings.automatic_scaling:
+            u.gradient = u.op(
+                "Div", self.builder.cast(u.gradient, widened(u.gradient.dtype)), self.graph.variables[SCALE_FACTOR]
+            )
 
     def _clipping_factor(self, members: list[WeightUpdate]) -> Tensor:
         squares = []
@@ -112,7 +125,10 @@ class _Updater:
         if clipping_factor:
             u.gradient = builder.mul(u.gradient, clipping_factor)
         if u in self.combined:
-            value = optimisers.combined_sgd(u, self.accumulators[u])
+            if not (velocity := self.accumulators.get(u)):
+                velocity = optimisers.combined_velocity(u)
+                u.gradient = u.op("ScaledAdd", velocity, u.gradient, optimisers.combined_rate)
+            value = optimisers.combined_sgd(u, velocity)
         else:
             value = optimisers.RULES[self.settings.optimiser](u)
             if accumulator := self.accumulators.get(u):

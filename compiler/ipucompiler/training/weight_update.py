@@ -38,10 +38,11 @@ class WeightUpdate:
         self.origin = Origin(name, self.settings.optimiser)
         self.variable = self.weight = builder.graph.variables[name]
         self.gradient = gradient
-        self.replicas = replicas
-        self.sharded = (
-            self.settings.shard_state and replicas > 1 and self.weight.size >= self.settings.min_sharded_elements
-        )
+        group = self.settings.replica_groups.get(name)
+        self.replicas, self.stride = (group.size, group.stride) if group else (replicas, 1)
+        """Of the replicas that share the weight."""
+        is_large = self.weight.size >= self.settings.min_sharded_elements
+        self.sharded = self.settings.shard_state and replicas > 1 and is_large and not group
         self._step = step
 
     @property
