@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 from onnx import AttributeProto, helper
 
-from popart.compiled_model import memory_proportion, partials_type
 from popart.enums import RecomputeType
 from popart.exceptions import popart_exception
 from popart.graph_draft import GraphDraft, make_attribute
 from popart.settings import TensorLocation
+from popart.translation import memory_proportion, partials_type
 
 Outputs = str | Iterable[str]
 

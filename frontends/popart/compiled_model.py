@@ -1,6 +1,7 @@
 """An ONNX model compiled for a script: what PopART's sessions and PopTorch's executors have in common."""
 
 import functools
+import math
 import os
 import sys
 from collections.abc import Mapping
@@ -17,14 +18,14 @@ from popart.enums import SyntheticDataMode
 from popart.exceptions import DeviceFault, OutOfMemoryException, errors_as, popart_exception
 from popart.options import SessionOptions, refuse_unsupported, set_without_effect
 from popart.synthetic import synthetic_data
-
-_PLANNER_KEYS = ("availableMemoryProportion", "partialsType")
+from popart.translation import PLANNER_KEYS, compile_keywords
 
 
 class CompiledModel:
     """Compiles at construction; `prepare` is the moment at which hardware would find that the model does not fit.
 
-    `compile_options` go to `ipusim.compile`. A dict of proportions or partials is merged over those of `options`.
+    `compile_options` go to `ipusim.compile`, over what `options` say. `anchor_sources` gives the compiler's name for
+    each anchor that the device is to return, if that is not all of them under their own names.
     """
 
     def __init__(
@@ -34,31 +35,31 @@ class CompiledModel:
         dataflow: DataFlow,
         options: SessionOptions,
         name: str = "inference",
+        anchor_sources: Mapping[str, str] | None = None,
         **compile_options: Any,
     ) -> None:
         refuse_unsupported(options)
         self.name = name
         self.device = device
         self.dataflow = dataflow
-        self.batches = dataflow.batchesPerStep()
-        self.without_effect = set_without_effect(options) + _keys_without_effect(options)
+        self.anchor_sources = {x: x for x in dataflow.anchors()} if anchor_sources is None else anchor_sources
+        self.without_effect = set_without_effect(options, "train" in compile_options) + _keys_without_effect(options)
         self._engine_options = reporting.engine_options(options.engineOptions)
         self._synthetic_mode = options.syntheticDataMode
         self._usage: reporting.Usage | None = None
-        for keyword, by_op_type in _planner_options(options).items():
-            if merged := by_op_type | compile_options.pop(keyword, {}):
-                compile_options[keyword] = merged
+        keywords = compile_keywords(options, dataflow.batchesPerStep(), compile_options)
         with errors_as():
-            self.executable = ipusim.compile(
-                model,
-                device.device,
-                outputs=dataflow.anchors(),
-                iterations=self.batches,
-                host_io=not self.is_synthetic,
-                stochastic_rounding=options.enableStochasticRounding,
-                float_checks=options.enableFloatingPointChecks,
-                **compile_options,
-            )
+            outputs = list(dict.fromkeys(self.anchor_sources.values()))
+            self.executable = ipusim.compile(model, device.device, outputs=outputs, **keywords)
+        self.accumulation: int = keywords["accumulate"]
+        self.replicas: int = keywords["replicas"]
+        self._step_axes = (dataflow.batchesPerStep(), self.accumulation, self.replicas)
+        self.batches = math.prod(self._step_axes)
+        """The micro-batches of one run, on all replicas."""
+
+    def anchor_axes(self, name: str) -> list[int]:
+        """The axes before an anchor's own. As in PopART, those of size 1 are left out."""
+        return [size for size in self.dataflow.art(name).returned_axes(*self._step_axes) if size > 1]
 
     @property
     def is_synthetic(self) -> bool:
@@ -112,7 +113,12 @@ class CompiledModel:
             outputs = self._compute(self._synthetic_inputs if self.is_synthetic else inputs)
         if self._usage:
             self._usage.runs += 1
-        return {name: self.dataflow.art(name).select(outputs[name]) for name in self.dataflow.anchors()}
+        return {name: self._returned(name, outputs[source]) for name, source in self.anchor_sources.items()}
+
+    def _returned(self, anchor: str, values: np.ndarray) -> np.ndarray:
+        shape, kind = values.shape[1:], self.dataflow.art(anchor)
+        selected = kind.select(values.reshape(*self._step_axes, *shape))
+        return selected.reshape(math.prod(self.anchor_axes(anchor)), *shape)
 
     def _compute(self, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         with errors_as(DeviceFault):
@@ -169,38 +175,8 @@ def _say_values_are_off() -> None:
     print("ipusim: IPUSIM_VALUES=off, so nothing is computed and every output is zero.", file=sys.stderr)
 
 
-def _planner_options(options: SessionOptions) -> dict[str, dict[str, Any]]:
-    """PopART's maps of strings, as `ipusim.compile` keywords keyed by op type."""
-    matmul = dict(options.matmulOptions)
-    if options.partialsTypeMatMuls:
-        matmul["partialsType"] = options.partialsTypeMatMuls
-    proportions: dict[str, Any] = {}
-    partials: dict[str, Any] = {}
-    for op_type, chosen in {"Conv": options.convolutionOptions, "MatMul": matmul, "LSTM": options.lstmOptions}.items():
-        if "partialsType" in chosen:
-            partials[op_type] = partials_type(chosen["partialsType"])
-        if "availableMemoryProportion" in chosen:
-            proportions[op_type] = memory_proportion(chosen["availableMemoryProportion"])
-    return {"memory_proportion": proportions, "partials": partials}
-
-
-def partials_type(name: str) -> str:
-    if name.lower() not in ("half", "float"):
-        raise popart_exception(f"Bad option \"{name}\" for the partials type. Valid options are 'half' and 'float'.")
-    return name.lower()
-
-
-def memory_proportion(value: float | str) -> float:
-    try:
-        if 0 < float(value) <= 1:
-            return float(value)
-    except ValueError:
-        pass
-    raise popart_exception(f"availableMemoryProportion must be in (0,1], not {value}")
-
-
 def _keys_without_effect(options: SessionOptions) -> list[str]:
     planner_maps = ("convolutionOptions", "matmulOptions", "lstmOptions")
-    keys = [f"{name}.{key}" for name in planner_maps for key in getattr(options, name) if key not in _PLANNER_KEYS]
+    keys = [f"{name}.{key}" for name in planner_maps for key in getattr(options, name) if key not in PLANNER_KEYS]
     engine = reporting.engine_options(options.engineOptions)
     return keys + [f"engineOptions.{key}" for key in engine if not key.startswith("autoReport.")]

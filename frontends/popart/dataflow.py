@@ -59,17 +59,19 @@ class AnchorReturnType:
     def exchangeStrategy(self) -> ExchangeStrategy:
         return self._exchange_strategy
 
-    def returned_count(self, batches: int) -> int:
-        """How many values one run of so many batches returns."""
-        return 1 if self._id in (AnchorReturnTypeId.Final, AnchorReturnTypeId.Sum) else batches // self._period
+    def returned_axes(self, batches: int, accumulation: int, replicas: int) -> tuple[int, ...]:
+        """How the values that one run returns are laid out."""
+        if self._id in (AnchorReturnTypeId.Final, AnchorReturnTypeId.Sum):
+            return (replicas,)
+        return batches // self._period, accumulation, replicas
 
-    def select(self, batches: np.ndarray) -> np.ndarray:
-        """The values that a run returns, from those of all its batches. Both have a leading axis."""
+    def select(self, values: np.ndarray) -> np.ndarray:
+        """The values that a run returns, from all of them as [batch, accumulation, replica, ...]."""
         if self._id is AnchorReturnTypeId.Final:
-            return batches[-1:]
+            return values[-1, -1]
         if self._id is AnchorReturnTypeId.Sum:
-            return batches.sum(axis=0, keepdims=True, dtype=batches.dtype)
-        return batches[self._period - 1 :: self._period]
+            return values.sum(axis=(0, 1), dtype=values.dtype)
+        return values[self._period - 1 :: self._period]
 
 
 class DataFlow:

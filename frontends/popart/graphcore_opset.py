@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from popart.compiled_model import memory_proportion, partials_type
 from popart.debug_context import Name
 from popart.enums import DataType, InitType, ReductionType, ScatterReduction
 from popart.exceptions import not_supported, popart_exception
@@ -14,6 +13,7 @@ from popart.graph_draft import GraphDraft, check_inputs
 from popart.onnx_opset import AiOnnx, subgraph_of
 from popart.shapes import GRAPHCORE_DOMAIN
 from popart.tensor_info import onnx_type
+from popart.translation import memory_proportion, partials_type
 
 Ids = Sequence[str]
 Ints = Sequence[int]

@@ -2,34 +2,39 @@
 
 # ruff: noqa: RUF012  (pydantic copies mutable defaults)
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal
 
 from popart import enums, settings
-from popart.exceptions import not_supported
+from popart.exceptions import not_supported, popart_exception
 
 
 @dataclass(frozen=True)
 class Effect:
     kind: Literal["modelled", "without effect", "refused"]
     note: str  # For a refused option: what it needs.
+    needs_training: bool = False
 
 
 def _modelled(note: str) -> Effect:
     return Effect("modelled", note)
 
 
-_SEVERAL_IPUS = Effect("refused", "several IPUs")
-_TRAINING = Effect("refused", "training")
-_STREAMING_MEMORY = Effect("refused", "streaming memory")
-_IO_TILES = Effect("refused", "I/O tiles")
-_TILE_CODE = Effect("refused", "compiled tile code")
-_BATCH_SERIALISATION = Effect("refused", "batch serialisation")
+def _in_training(note: str) -> Effect:
+    return Effect("modelled", note, needs_training=True)
 
-_BACKWARD = Effect("without effect", "Concerns only the backward pass and the weight update.")
-_REPLICAS = Effect("without effect", "Concerns only replicas and pipelines.")
+
+_SEVERAL_HOSTS = Effect("refused", "several hosts")
+_TILE_CODE = Effect("refused", "compiled tile code")
+
+_BACKWARD = Effect("without effect", "Chooses between equivalent forms of the backward pass and the weight update.")
+_REPLICAS = Effect("without effect", "Tunes collectives and pipelines; the simulator has one form of each.")
+_AUTOMATIC_SPLIT = Effect("without effect", "The automatic split fits memory and then balances time.")
+_PHASES = Effect("without effect", "Phases come from the annotations, and each loads its weights at its start.")
+_ACTIVATIONS = Effect(
+    "without effect", "Activations stay whole and on the chip. Results are the same, but no memory is saved."
+)
 _OUTLINING = Effect("without effect", "Steers how PopART shares code between repeated subgraphs.")
 _SCHEDULER = Effect("without effect", "Steers PopART's scheduler; the simulator has its own.")
 _LOWERING = Effect("without effect", "Chooses between equivalent forms of PopART's own graph.")
@@ -38,6 +43,8 @@ _CACHE = Effect("without effect", "Concerns Poplar's compilation and its caches.
 _DEBUGGING = Effect("without effect", "Debugs PopART or Poplar themselves.")
 _RANDOM_STATE = Effect("without effect", "The random state can always be read and written.")
 _STABLE = Effect("without effect", "Norms and softmax always use the numerically stable form.")
+_REPLICATION = _modelled("Together they give the number of replicas.")
+_ACCUMULATION = _in_training("Together they give the micro-batches for each weight update.")
 _DOT = _modelled("Shapes the DOT files.")
 _PLANNER_KEYS = "The keys `availableMemoryProportion` and `partialsType` reach"
 
@@ -69,48 +76,70 @@ class SessionOptions(settings.Settings):
     separateCallOpPdfs: Annotated[bool, _DOT] = True
     updatableNamedBuffers: Annotated[list[str], _modelled("These initialisers stay writable.")] = []
 
-    virtualGraphMode: Annotated[enums.VirtualGraphMode, _SEVERAL_IPUS] = enums.VirtualGraphMode.Off
-    virtualGraphSplitRatios: Annotated[list[float], _SEVERAL_IPUS] = []
-    enablePipelining: Annotated[bool, _SEVERAL_IPUS] = False
-    replicatedGraphCount: Annotated[int, _SEVERAL_IPUS] = 1
-    enableDistributedReplicatedGraphs: Annotated[bool, _SEVERAL_IPUS] = False
-    globalReplicationFactor: Annotated[int, _SEVERAL_IPUS] = 1
-    globalReplicaOffset: Annotated[int, _SEVERAL_IPUS] = 0
-    accumulationFactor: Annotated[int, _TRAINING] = 1
-    automaticLossScalingSettings: Annotated[settings.AutomaticLossScalingSettings, _TRAINING] = (
-        settings.AutomaticLossScalingSettings.model_construct()
-    )
-    createImplicitPipeliningFwdOnlyProgram: Annotated[bool, _TRAINING] = False
-    executionPhaseSettings: Annotated[settings.ExecutionPhaseSettings, _STREAMING_MEMORY] = (
-        settings.ExecutionPhaseSettings.model_construct()
-    )
-    weightTensorLocationSettings: Annotated[settings.TensorLocationSettings, _STREAMING_MEMORY] = _ON_CHIP
-    activationTensorLocationSettings: Annotated[settings.TensorLocationSettings, _STREAMING_MEMORY] = _ON_CHIP
-    tensorLocationSettingsOverride: Annotated[dict[str, settings.TensorLocation], _STREAMING_MEMORY] = {}
-    numIOTiles: Annotated[int, _IO_TILES] = 0
-    batchSerializationSettings: Annotated[settings.BatchSerializationSettings, _BATCH_SERIALISATION] = (
-        settings.BatchSerializationSettings.model_construct()
-    )
+    virtualGraphMode: Annotated[
+        enums.VirtualGraphMode, _modelled("`Off` keeps a replica on one IPU, and discards the annotations.")
+    ] = enums.VirtualGraphMode.Off
+    enablePipelining: Annotated[bool, _modelled("Overlaps micro-batches across a replica's IPUs.")] = False
+    enableReplicatedGraphs: Annotated[bool, _REPLICATION] = False
+    replicatedGraphCount: Annotated[int, _REPLICATION] = 1
+    numIOTiles: Annotated[int, _modelled("These tiles carry every stream, whatever its `TileSet`.")] = 0
+    enablePrefetchDatastreams: Annotated[bool, _modelled("The host readies the next input early.")] = True
+    weightTensorLocationSettings: Annotated[
+        settings.TensorLocationSettings,
+        _modelled("`OffChip` streams the weights in. Sharding reaches their state and update, but they stay whole."),
+    ] = _ON_CHIP
+    tensorLocationSettingsOverride: Annotated[
+        dict[str, settings.TensorLocation], _modelled("The storage of single weights. Other entries have no effect.")
+    ] = {}
+
+    enableGradientAccumulation: Annotated[bool, _ACCUMULATION] = False
+    accumulationFactor: Annotated[int, _ACCUMULATION] = 1
+    accumulationAndReplicationReductionType: Annotated[
+        enums.ReductionType, _in_training("Sums or averages the gradients of micro-batches and replicas.")
+    ] = enums.ReductionType.Sum
+    autoRecomputation: Annotated[
+        enums.RecomputationType, _in_training("The backward pass computes activations again.")
+    ] = enums.RecomputationType.NoRecompute
+    optimizerStateTensorLocationSettings: Annotated[
+        settings.TensorLocationSettings, _in_training("Keeps the state off the chip, or shards it over the replicas.")
+    ] = _ON_CHIP
+    accumulatorTensorLocationSettings: Annotated[
+        settings.TensorLocationSettings, _in_training("Keeps the accumulators off the chip. They are never sharded.")
+    ] = _ON_CHIP
+    automaticLossScalingSettings: Annotated[
+        settings.AutomaticLossScalingSettings, _in_training("The device halves or doubles the loss scale.")
+    ] = settings.AutomaticLossScalingSettings.model_construct()
+    disableGradAccumulationTensorStreams: Annotated[bool, _in_training("`modelToHost` omits accumulators.")] = False
+    disableOptimizerStateTensorStreams: Annotated[bool, _in_training("`modelToHost` omits the state.")] = False
+    createImplicitPipeliningFwdOnlyProgram: Annotated[
+        bool, _in_training('Allows `run("implicitPipeliningFwdOnly", stepio)`, which changes no weight.')
+    ] = False
+
+    enableDistributedReplicatedGraphs: Annotated[bool, _SEVERAL_HOSTS] = False
+    globalReplicationFactor: Annotated[int, _SEVERAL_HOSTS] = 1
+    globalReplicaOffset: Annotated[int, _SEVERAL_HOSTS] = 0
     customCodelets: Annotated[list[str], _TILE_CODE] = []
     customCodeletCompileFlags: Annotated[str, _TILE_CODE] = ""
 
-    enableGradientAccumulation: Annotated[bool, _BACKWARD] = False
-    autoRecomputation: Annotated[enums.RecomputationType, _BACKWARD] = enums.RecomputationType.NoRecompute
+    virtualGraphSplitRatios: Annotated[list[float], _AUTOMATIC_SPLIT] = []
+    executionPhaseSettings: Annotated[settings.ExecutionPhaseSettings, _PHASES] = (
+        settings.ExecutionPhaseSettings.model_construct()
+    )
+    activationTensorLocationSettings: Annotated[settings.TensorLocationSettings, _ACTIVATIONS] = _ON_CHIP
+    batchSerializationSettings: Annotated[settings.BatchSerializationSettings, _ACTIVATIONS] = (
+        settings.BatchSerializationSettings.model_construct()
+    )
+
     explicitRecomputation: Annotated[bool, _BACKWARD] = False
-    accumulationAndReplicationReductionType: Annotated[enums.ReductionType, _BACKWARD] = enums.ReductionType.Sum
     meanAccumulationAndReplicationReductionStrategy: Annotated[enums.MeanReductionStrategy, _BACKWARD] = (
         enums.MeanReductionStrategy.Post
     )
-    optimizerStateTensorLocationSettings: Annotated[settings.TensorLocationSettings, _BACKWARD] = _ON_CHIP
-    accumulatorTensorLocationSettings: Annotated[settings.TensorLocationSettings, _BACKWARD] = _ON_CHIP
     accumulateOuterFragmentSettings: Annotated[settings.AccumulateOuterFragmentSettings, _BACKWARD] = (
         settings.AccumulateOuterFragmentSettings.model_construct()
     )
     autodiffSettings: Annotated[settings.AutodiffSettings, _BACKWARD] = settings.AutodiffSettings.model_construct()
     decomposeGradSum: Annotated[bool, _BACKWARD] = False
     delayVarUpdates: Annotated[bool, _BACKWARD] = True
-    disableGradAccumulationTensorStreams: Annotated[bool, _BACKWARD] = False
-    disableOptimizerStateTensorStreams: Annotated[bool, _BACKWARD] = False
     scheduleNonWeightUpdateGradientConsumersEarly: Annotated[bool, _BACKWARD] = False
     mergeVarUpdate: Annotated[enums.MergeVarUpdateType, _BACKWARD] = enums.MergeVarUpdateType.Off
     mergeVarUpdateMemThreshold: Annotated[int, _BACKWARD] = 1_000_000
@@ -118,7 +147,6 @@ class SessionOptions(settings.Settings):
     ensureFp32LossScaleTensor: Annotated[bool, _BACKWARD] = False
     useLoopCandidateCreator: Annotated[bool, _LOWERING] = False
 
-    enableReplicatedGraphs: Annotated[bool, _REPLICAS] = False
     gclOptions: Annotated[Strings, _REPLICAS] = {}
     replicatedCollectivesSettings: Annotated[settings.ReplicatedCollectivesSettings, _REPLICAS] = (
         settings.ReplicatedCollectivesSettings.model_construct()
@@ -154,7 +182,6 @@ class SessionOptions(settings.Settings):
     enableStableNorm: Annotated[bool, _STABLE] = False
     enableNonStableSoftmax: Annotated[bool, _STABLE] = False
 
-    enablePrefetchDatastreams: Annotated[bool, _STREAMS] = True
     defaultBufferingDepth: Annotated[int, _STREAMS] = 1
     defaultPrefetchBufferingDepth: Annotated[int, _STREAMS] = 1
     bufferingDepthMap: Annotated[dict[str, int], _STREAMS] = {}
@@ -187,6 +214,11 @@ class SessionOptions(settings.Settings):
     def enableExplicitIR(self, enable: bool) -> None:
         self.useHostCopyOps = self.enableExplicitMainLoops = self.explicitRecomputation = enable
 
+    def getAccumulationFactor(self) -> int:
+        if self.accumulationFactor > 1 and not self.enableGradientAccumulation:
+            raise popart_exception("enableGradientAccumulation is false, but accumulationFactor > 1.")
+        return self.accumulationFactor
+
     def getGlobalReplicationFactor(self) -> int:
         if self.enableDistributedReplicatedGraphs:
             return self.globalReplicationFactor
@@ -197,18 +229,23 @@ def option_effects() -> dict[str, Effect]:
     return {name: field.metadata[0] for name, field in SessionOptions.model_fields.items()}
 
 
-def _changed(options: SessionOptions, kind: str) -> Iterator[tuple[str, Effect]]:
+def _changed(options: SessionOptions) -> dict[str, Effect]:
     values, defaults = options.model_dump(warnings=False), SessionOptions().model_dump()
-    for name, effect in option_effects().items():
-        if effect.kind == kind and values[name] != defaults[name]:
-            yield name, effect
+    return {name: effect for name, effect in option_effects().items() if values[name] != defaults[name]}
 
 
 def refuse_unsupported(options: SessionOptions) -> None:
-    for name, effect in _changed(options, "refused"):
-        raise not_supported(f"The option '{name}'", effect.note)
+    for name, effect in _changed(options).items():
+        if effect.kind == "refused":
+            raise not_supported(f"The option '{name}'", effect.note)
 
 
-def set_without_effect(options: SessionOptions) -> list[str]:
+def set_without_effect(options: SessionOptions, trains: bool) -> list[str]:
     """The options that the script has set in vain, for the report to list."""
-    return [name for name, _ in _changed(options, "without effect")]
+    return [
+        name
+        for name, effect in _changed(options).items()
+        if effect.kind == "without effect"
+        or (effect.needs_training and not trains)
+        or (name == "replicatedGraphCount" and not options.enableReplicatedGraphs)
+    ]

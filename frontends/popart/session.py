@@ -154,7 +154,7 @@ class InferenceSession:
         return self._infos[id]
 
     def _returned_count(self, anchor: str) -> int:
-        return self.dataFlow.art(anchor).returned_count(self._compiled.batches)
+        return int(np.prod(self._compiled.anchor_axes(anchor)))
 
     def initAnchorArrays(self) -> dict[str, np.ndarray]:
         arrays = {}
