@@ -22,21 +22,13 @@ from popart.exceptions import (
     poplibs_exception,
 )
 from popart.graph_transformer import GraphTransformer
+from popart.hyperparameters import ClipNormSettings, OptimizerValue, OptimizerValueMap
 from popart.log import Logger, getLogger
-from popart.optimizers import (
-    SGD,
-    Adam,
-    Adaptive,
-    ClipNormSettings,
-    ConstSGD,
-    Optimizer,
-    OptimizerValue,
-    OptimizerValueMap,
-)
+from popart.optimizers import SGD, Adam, Adaptive, ConstSGD, Optimizer
 from popart.options import SessionOptions
 from popart.patterns import Patterns
 from popart.prefixes import *
-from popart.session import InferenceSession, TrainingSession
+from popart.session import InferenceSession, Session
 from popart.settings import (
     AccumulateOuterFragmentSettings,
     AutodiffSettings,
@@ -63,5 +55,6 @@ from popart.supported import (
     versionString,
 )
 from popart.tensor_info import InputShapeInfo, TensorInfo
+from popart.training_session import TrainingSession
 
 __version__ = versionString()

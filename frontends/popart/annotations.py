@@ -17,7 +17,7 @@ from popart.translation import memory_proportion, partials_type
 Outputs = str | Iterable[str]
 
 IPU, STAGE, PHASE = "__ipu_number", "__pipeline_stage", "__execution_phase"
-_RECOMPUTE = "__recompute_output_in_backward_pass"
+RECOMPUTE = "__recompute_output_in_backward_pass"
 _PARTIALS = "__partials_type"
 _SERIALIZE_MODES = ("input_channels", "reducing_dim", "output_channels", "none")
 
@@ -150,18 +150,18 @@ class Annotations:
     executionPhase = functools.partialmethod(_mark, PHASE)
     hasExecutionPhase = functools.partialmethod(_has_mark, PHASE)
     getExecutionPhase = functools.partialmethod(_get_mark, PHASE)
-    recomputeOutput = functools.partialmethod(_mark, _RECOMPUTE)
+    recomputeOutput = functools.partialmethod(_mark, RECOMPUTE)
 
     def recomputeOutputInBackwardPass(
         self, nodeOutputNames: Outputs, value: RecomputeType = RecomputeType.Recompute
     ) -> None:
-        self._replace(_RECOMPUTE, int(value), nodeOutputNames)
+        self._replace(RECOMPUTE, int(value), nodeOutputNames)
 
     def getRecomputeOutputInBackwardPass(self, nodeOutputNames: Outputs) -> bool:
-        return self._get_mark(_RECOMPUTE, nodeOutputNames) == RecomputeType.Recompute
+        return self._get_mark(RECOMPUTE, nodeOutputNames) == RecomputeType.Recompute
 
     def checkpointOutput(self, nodeOutputNames: Iterable[str]) -> list[str]:
-        with self._scoped(_RECOMPUTE, int(RecomputeType.Checkpoint)):
+        with self._scoped(RECOMPUTE, int(RecomputeType.Checkpoint)):
             return [self.draft.add_node("Identity", [name], {})[0] for name in nodeOutputNames]
 
     def schedulePriority(self, value: float) -> Any:

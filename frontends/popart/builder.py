@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper
+from onnx import helper
 
-from popart import model_files
+from ipucompiler import limits
+from popart import model_files, replica_settings
 from popart.annotations import Annotations
 from popart.debug_context import Name
-from popart.enums import CommGroupType, DataType, TileSet
-from popart.exceptions import not_supported, popart_exception
+from popart.enums import DataType, ReplicatedStreamMode
+from popart.exceptions import popart_exception
 from popart.graph_draft import GraphDraft
 from popart.graphcore_opset import AiGraphcore
 from popart.onnx_opset import OPSETS, AiOnnx
@@ -78,12 +79,12 @@ class Builder(Annotations):
                 "addInputTensor(): incompatible function arguments. Pass a TensorInfo, or a type and shape."
             )
         info, *rest = values
-        for value in rest:
-            if not isinstance(value, InputSettings):
-                debugContext = value
-            elif value.tileSet() is TileSet.IO:
-                raise not_supported("An input with TileSet.IO", "I/O tiles")
-        return self.draft.add_input(str(debugContext) or "input", Type(onnx_type(info.dataType()), tuple(info.shape())))
+        settings = next((value for value in rest if isinstance(value, InputSettings)), InputSettings())
+        name = next((value for value in rest if not isinstance(value, InputSettings)), debugContext)
+        tensor_id = self.draft.add_input(str(name) or "input", Type(onnx_type(info.dataType()), tuple(info.shape())))
+        if settings.replicatedStreamMode() is ReplicatedStreamMode.Broadcast:
+            self.draft.model.metadata_props.add(key=replica_settings.BROADCAST + tensor_id)
+        return tensor_id
 
     def addUntypedInputTensor(self, debugContext: Name = "") -> str:
         if not self.draft.parent:
@@ -102,14 +103,18 @@ class Builder(Annotations):
         self, initVal: Any, variableSettings: VariableSettings | Name = "", debugContext: Name = ""
     ) -> str:
         if not isinstance(variableSettings, VariableSettings):
-            debugContext = debugContext or variableSettings
-        elif variableSettings.sharedVariableDomain.type is not CommGroupType.All:
-            raise not_supported("A variable with a CommGroup", "several IPUs")
+            debugContext, variableSettings = debugContext or variableSettings, VariableSettings()
         array = np.asarray(initVal)
-        kind = Type(onnx_type(array.dtype), array.shape)
-        tensor_id = self.draft.add_input(str(debugContext) or "init_input", kind)
-        self.draft.graph.initializer.append(numpy_helper.from_array(array, tensor_id))
+        tensor_id = self.draft.add_input(str(debugContext or "") or "init_input", Type.of_array(array))
+        self.draft.graph.initializer.append(model_files.tensor_proto(array, tensor_id))
         self.draft.scope.add_constant(tensor_id, self.draft.graph.initializer[-1])
+        if variableSettings != VariableSettings():
+            replica_settings.record_variable(self.draft.model, tensor_id, variableSettings)
+            # Until `embedReplicationFactor` says otherwise, there are as many groups as the first axis holds.
+            embedded = replica_settings.metadata(self.draft.model, replica_settings.REPLICATION_FACTOR).get("")
+            if variableSettings.getGroupCount(int(embedded or limits.IPUS)) > 1:
+                self.draft.scope.types[tensor_id] = Type.of_array(array[0, ...])
+                self.draft.scope.constants.pop(tensor_id, None)
         return tensor_id
 
     def addOutputTensor(self, outputName: str) -> None:
@@ -227,4 +232,4 @@ class Builder(Annotations):
         model_files.save_initializers_externally(self.draft.graph, ids, filename)
 
     def embedReplicationFactor(self, replicationFactor: int) -> None:
-        self.draft.model.metadata_props.add(key="replication_factor", value=str(replicationFactor))
+        self.draft.model.metadata_props.add(key=replica_settings.REPLICATION_FACTOR, value=str(replicationFactor))

@@ -16,6 +16,7 @@ from popart.dataflow import DataFlow
 from popart.devices import DeviceInfo
 from popart.enums import SyntheticDataMode
 from popart.exceptions import DeviceFault, OutOfMemoryException, errors_as, popart_exception
+from popart.model_files import make_folder
 from popart.options import SessionOptions, refuse_unsupported, set_without_effect
 from popart.synthetic import synthetic_data
 from popart.translation import PLANNER_KEYS, compile_keywords
@@ -139,10 +140,7 @@ class CompiledModel:
         }
 
     def _write_profile(self, path: Path) -> None:
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise popart_exception(f"Cannot make the folder for the profile '{path}': {error.strerror}.") from error
+        make_folder(path.parent)
         with errors_as():
             self.profile.save(path)
             if path.name != reporting.AUTO_REPORT_FILE:

@@ -74,8 +74,8 @@ class GraphDraft:
         """None and empty lists leave an attribute unset."""
         node = onnx.NodeProto(op_type=op_type, domain=domain, input=inputs)
         inherited = {key: value for d in reversed([*self.lineage()]) for key, value in d.scoped_attributes.items()}
-        for key, value in {**attributes, **inherited}.items():
-            if value is not None and not (isinstance(value, list | tuple) and not value):
+        for key, value in (inherited | {key: x for key, x in attributes.items() if x is not None}).items():
+            if not (isinstance(value, list | tuple) and not value):
                 node.attribute.append(value if isinstance(value, AttributeProto) else make_attribute(key, value))
         if str(name) or self.name_scopes:
             node.name = self.scoped(name)

@@ -3,7 +3,9 @@
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
+import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 from onnx import external_data_helper, numpy_helper
@@ -13,9 +15,23 @@ from popart.exceptions import errors_as, popart_exception
 
 ModelSource = bytes | str | os.PathLike[str]
 
+_LARGEST_LISTED = 1 << 18
+
+
+class Place(NamedTuple):
+    """Where in a file of its own a tensor lies."""
+
+    path: Path
+    offset: int
+
 
 def load_model(source: ModelSource) -> onnx.ModelProto:
     """Takes serialised bytes or a file name."""
+    return load_with_places(source)[0]
+
+
+def load_with_places(source: ModelSource) -> tuple[onnx.ModelProto, dict[str, Place]]:
+    """Also gives the places of the tensors that `saveInitializersExternally` has stored."""
     if not isinstance(source, bytes | str | os.PathLike):
         raise popart_exception(f"A model is ONNX bytes or a file name, not a {type(source).__name__}.")
     origin = "the given bytes" if isinstance(source, bytes) else f"'{source}'"
@@ -25,12 +41,11 @@ def load_model(source: ModelSource) -> onnx.ModelProto:
         raise popart_exception(f"Failed to parse ModelProto from {origin}: {error}") from error
     if not model.HasField("graph"):
         raise popart_exception(f"Failed to parse ModelProto from {origin}: it holds no graph.")
-    _load_external_weights(model, source)
-    return model
+    return model, _load_external_weights(model, source)
 
 
-def _load_external_weights(model: onnx.ModelProto, source: ModelSource) -> None:
-    folder = Path() if isinstance(source, bytes) else Path(source).parent
+def _load_external_weights(model: onnx.ModelProto, source: ModelSource) -> dict[str, Place]:
+    folder, places = Path() if isinstance(source, bytes) else Path(source).parent, {}
     for tensor in model.graph.initializer:
         if not external_data_helper.uses_external_data(tensor):
             continue
@@ -39,11 +54,29 @@ def _load_external_weights(model: onnx.ModelProto, source: ModelSource) -> None:
         if location.is_absolute():  # PopART writes these, and ONNX's loader takes only relative ones.
             entry.value, base = location.name, location.parent
         try:
+            if location.is_absolute():
+                places[tensor.name] = Place(location, external_data_helper.ExternalDataInfo(tensor).offset or 0)
             external_data_helper.load_external_data_for_tensor(tensor, str(base))
         except (OSError, ValueError, onnx.checker.ValidationError) as error:
             raise popart_exception(f"Cannot read tensor '{tensor.name}' from '{location}': {error}") from error
         tensor.ClearField("data_location")
         tensor.ClearField("external_data")
+    return places
+
+
+def tensor_proto(array: np.ndarray, name: str) -> onnx.TensorProto:
+    """Scripts read floats from `float_data`, where PopART puts them. Filling it is too slow for large tensors."""
+    if array.dtype == np.float32 and 0 < array.size <= _LARGEST_LISTED:
+        values = array.ravel().tolist()
+        return onnx.TensorProto(name=name, data_type=onnx.TensorProto.FLOAT, dims=array.shape, float_data=values)
+    return numpy_helper.from_array(array, name)
+
+
+def make_folder(path: Path) -> None:
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise popart_exception(f"Cannot make the folder '{path}': {error.strerror}.") from error
 
 
 def write_whole(filename: str | os.PathLike[str], content: bytes) -> None:

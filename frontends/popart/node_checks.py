@@ -13,7 +13,8 @@ from popart.shapes import UNKNOWN, Scope
 from popart.tensor_info import spaced
 
 
-def check_nodes(model: onnx.ModelProto) -> None:
+def check_nodes(model: onnx.ModelProto) -> Scope:
+    """Gives the types that it has worked out on the way."""
     scope, opset = Scope(), opset_of(model) or defs.onnx_opset_version()
     scope.add_graph(model.graph, opset)
     for node in model.graph.node:
@@ -24,6 +25,7 @@ def check_nodes(model: onnx.ModelProto) -> None:
             inputs, outputs = ", ".join(node.input), ", ".join(node.output)
             op = f"Op({node.domain or 'ai.onnx'}.{node.op_type}:{version}, inputs=[{inputs}], outputs=[{outputs}])"
             raise popart_exception(fault.replace("<op>", op))
+    return scope
 
 
 def _mixed_types(operands: list[Any]) -> str | None:

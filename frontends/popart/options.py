@@ -33,7 +33,7 @@ _REPLICAS = Effect("without effect", "Tunes collectives and pipelines; the simul
 _AUTOMATIC_SPLIT = Effect("without effect", "The automatic split fits memory and then balances time.")
 _PHASES = Effect("without effect", "Phases come from the annotations, and each loads its weights at its start.")
 _ACTIVATIONS = Effect(
-    "without effect", "Activations stay whole and on the chip. Results are the same, but no memory is saved."
+    "without effect", "Activations stay whole and on the chip: the same results, with no memory saved."
 )
 _OUTLINING = Effect("without effect", "Steers how PopART shares code between repeated subgraphs.")
 _SCHEDULER = Effect("without effect", "Steers PopART's scheduler; the simulator has its own.")

@@ -2,28 +2,32 @@
 
 import hashlib
 import json
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import onnx
-from onnx import numpy_helper
 
-from popart import model_files, session_model
+from popart import initializers, model_files, replica_settings, session_model
 from popart.compiled_model import CompiledModel
 from popart.dataflow import DataFlow
 from popart.devices import DeviceInfo
 from popart.dot_files import dot_writer
-from popart.enums import DataType, IrSerializationFormat, TileSet
+from popart.enums import DataType, IrSerializationFormat
 from popart.exceptions import OutOfMemoryException as OutOfMemoryException
-from popart.exceptions import errors_as, not_supported, popart_exception, popart_runtime_error, with_advice
+from popart.exceptions import errors_as, popart_exception, popart_runtime_error, with_advice
+from popart.host_weights import HostWeights
 from popart.ir_json import serialize_ir
 from popart.node_checks import check_nodes
-from popart.optimizers import Optimizer
 from popart.options import SessionOptions
 from popart.patterns import Patterns
-from popart.step_io import IStepIO, PyWeightsIO
+from popart.prefixes import reservedRestoredPrefix
+from popart.saved_model import SavedModel
+from popart.session_weights import SessionWeights
+from popart.step_io import IStepIO
+from popart.system_checks import check_system
 from popart.tensor_info import InputShapeInfo, TensorInfo, numpy_type, onnx_type
 
 if TYPE_CHECKING:
@@ -32,7 +36,9 @@ if TYPE_CHECKING:
 _EXPORT_FORMAT_VERSION = 1
 
 
-class InferenceSession:
+class Session(SessionWeights):
+    _trains = False
+
     def __init__(
         self,
         fnModel: model_files.ModelSource,
@@ -44,69 +50,76 @@ class InferenceSession:
         name: str = "inference",
     ) -> None:
         if not isinstance(deviceInfo, DeviceInfo):
-            raise popart_exception("Must pass a valid deviceInfo to InferenceSession. DeviceManager() makes them.")
+            raise popart_exception(
+                f"Must pass a valid deviceInfo to {type(self).__name__}. DeviceManager() makes them."
+            )
         if not isinstance(dataFlow, DataFlow):
             raise popart_exception(f"dataFlow must be a popart.DataFlow, not a {type(dataFlow).__name__}.")
-        if any(dataFlow.art(anchor).tileSet() is TileSet.IO for anchor in dataFlow.anchors()):
-            raise not_supported("An anchor with TileSet.IO", "I/O tiles")
-        self.dataFlow = dataFlow
-        self.replicationFactor = self.accumulationFactor = 1
+        self.dataFlow, self._device, self._name = dataFlow, deviceInfo, name
         self._options = options = (userOptions or SessionOptions()).model_copy(deep=True)
-        self._model = model_files.load_model(fnModel)
-        graph = self._model.graph
+        self.replicationFactor = options.getGlobalReplicationFactor()
+        self.accumulationFactor = options.getAccumulationFactor()
+        group_values = self._read_model(fnModel, inputShapeInfo or InputShapeInfo())
 
-        session_model.bind_input_shapes(graph, inputShapeInfo or InputShapeInfo())
-        session_model.check_anchors(graph, dataFlow.anchors())
-        session_model.check_device_types({tensor.name: tensor.data_type for tensor in graph.initializer}, options)
-        check_nodes(self._model)
-        self._nodes_as_given = onnx.GraphProto(node=graph.node)
-        session_model.apply_options(graph, options)
-        updates = session_model.variable_updates(graph)
-        all_weights = [] if options.constantWeights else [tensor.name for tensor in graph.initializer]
-        self._variables = list(dict.fromkeys([*all_weights, *options.updatableNamedBuffers, *updates]))
-        self._compiled = CompiledModel(
-            self._model,
-            deviceInfo,
-            dataFlow,
-            options,
-            name,
+        graph, updates = self._model.graph, initializers.variable_updates(self._model.graph)
+        self._weights_are_constant = options.constantWeights and not self._trains
+        writable = [] if self._weights_are_constant else initializers.writable(graph)
+        self._variables = list(dict.fromkeys([*writable, *options.updatableNamedBuffers, *updates, *self._grouped]))
+        self._compiled = self._compile(
             variables=self._variables,
             updates=updates,
+            off_chip=initializers.off_chip(graph, options),
             disable_passes=(patterns or Patterns()).disabled_passes(),
             on_pass=dot_writer(options),
         )
-        self._compiled.without_effect += session_model.annotations_without_effect(graph)
+        self._compiled.without_effect += session_model.annotations_without_effect(graph, self._trains)
         self._executable = self._compiled.executable
         with errors_as():  # The compiler waits for a run if a shape depends on values, but anchors need shapes now.
             ops = self._executable.graph.ops
         if not dataFlow.anchors() and not ops:
             raise with_advice("All operations in the main graph were pruned, nothing to compute", "Add an anchor.")
 
+        state = {name: variable for each in self._state_by_weight().values() for name, variable in each.items()}
+        self._host = HostWeights(self._executable, graph.initializer, state, self._grouped, group_values)
         self._infos = self._tensor_infos()
         used = {tensor for tensor, readers in self._executable.graph.consumers().items() if readers}
         self._inputs = {name: self._infos[name] for name, x in self._executable.graph.inputs.items() if x in used}
-        self._host_weights: dict[str, np.ndarray] = {}  # Those that differ from the model's initialisers.
         self._run_names: list[str] = []
-        self._prepared = False
+
+    def _read_model(self, source: model_files.ModelSource, shapes: InputShapeInfo) -> dict[str, np.ndarray]:
+        """Gives the values of the variables that differ between groups of replicas."""
+        self._model, places = model_files.load_with_places(source)
+        self._saved_model = SavedModel(self._model, places)
+        graph, options = self._model.graph, self._options
+        session_model.bind_input_shapes(graph, shapes)
+        session_model.check_device_types({tensor.name: tensor.data_type for tensor in graph.initializer}, options)
+        check_system(graph, options, self._device.numIpus, self.dataFlow.batchesPerStep(), self._trains)
+        self._broadcast = replica_settings.metadata(self._model, replica_settings.BROADCAST)
+        self._grouped = replica_settings.grouped_variables(self._model, self.replicationFactor)
+        group_values = replica_settings.keep_first_groups(graph, self._grouped)
+        self._scope = check_nodes(self._model)
+        session_model.apply_options(graph, options)
+        return group_values
+
+    def _compile(self, **keywords: Any) -> CompiledModel:
+        return CompiledModel(self._model, self._device, self.dataFlow, self._options, self._name, **keywords)
+
+    def _host_anchors(self) -> dict[str, np.ndarray]:
+        """The tensors that can be anchored, though it is the host that computes them."""
+        return {}
 
     def _tensor_infos(self) -> dict[str, TensorInfo]:
-        graph = self._executable.graph
-        tensors = {x.name: x for op in graph.ops for x in (*op.inputs, *op.outputs)} | graph.inputs | graph.outputs
-        infos = {x.name: TensorInfo(onnx.helper.tensor_dtype_to_np_dtype(x.data_type), x.dims) for x in self._weights()}
+        graph, stored = self._executable.graph, self._model.graph.initializer
+        tensors = {x.name: x for op in graph.ops for x in (*op.inputs, *op.outputs)} | graph.inputs
+        tensors |= {name: graph.variables[variable] for name, variable in self._host.state.items()}
+        tensors |= {name: graph.outputs[source] for name, source in self._compiled.anchor_sources.items()}
+        infos = {x.name: TensorInfo(onnx.helper.tensor_dtype_to_np_dtype(x.data_type), x.dims) for x in stored}
+        infos |= {name: TensorInfo(value) for name, value in self._host_anchors().items()}
         infos |= {name: TensorInfo(tensor.dtype, tensor.shape) for name, tensor in tensors.items()}
         for name in session_model.int32_indices(self._model.graph) & infos.keys():
             if infos[name].dataType() is DataType.INT64:
                 infos[name] = TensorInfo(DataType.INT32, infos[name].shape())
         return infos
-
-    def _weights(self) -> list[onnx.TensorProto]:
-        return list(self._model.graph.initializer)
-
-    def _require_prepared(self, method: str) -> None:
-        if not self._prepared:
-            raise popart_runtime_error(
-                f"Call prepareDevice() first: Devicex::prepare() must be called before Devicex::{method} is called."
-            )
 
     # Compiling
 
@@ -153,41 +166,54 @@ class InferenceSession:
             raise popart_exception(f"No Ir::Tensor with TensorId '{id}'. If a pass removed it, anchor it to keep it.")
         return self._infos[id]
 
-    def _returned_count(self, anchor: str) -> int:
-        return int(np.prod(self._compiled.anchor_axes(anchor)))
+    def getAllTensorIds(self) -> set[str]:
+        return set(self._infos)
 
     def initAnchorArrays(self) -> dict[str, np.ndarray]:
-        arrays = {}
-        for name in self.dataFlow.anchors():
-            count, info = self._returned_count(name), self._infos[name]
-            arrays[name] = np.zeros([count] * (count > 1) + info.shape(), numpy_type(info.dataType()))
-        return arrays
+        infos, axes = {name: self._infos[name] for name in self.dataFlow.anchors()}, self._compiled.anchor_axes
+        return {name: np.zeros(axes(name) + x.shape(), numpy_type(x.dataType())) for name, x in infos.items()}
 
-    def run(self, stepio: IStepIO, debugName: str = "") -> None:
+    def run(self, stepio: Any, debugName: Any = "", *after_program: str) -> None:
+        """`run(stepio[, debugName])`, or with the name of another program in front."""
+        if isinstance(stepio, str):
+            self._run_program(stepio, debugName, *after_program)
+        else:
+            self._run(stepio, debugName)
+
+    def _run(self, stepio: IStepIO, debugName: str) -> None:
         self._require_prepared("run(const IStepIO &)")
         if not isinstance(stepio, IStepIO):
             raise popart_exception(f"run takes a PyStepIO or a PyStepIOCallback, not a {type(stepio).__name__}.")
         if not self._options.compileEngine:
             raise popart_runtime_error("Cannot run a session whose option compileEngine is False.")
-        self._compiled.device.attach()
-        anchors = [] if self._compiled.is_synthetic else self.dataFlow.anchors()
-        for name in anchors:
-            stepio.check_output(name, self._infos[name], self._returned_count(name))
-        outputs = self._compiled.run({} if self._compiled.is_synthetic else self._read_inputs(stepio))
-        for name in anchors:
+        compiled = self._compiled
+        compiled.device.attach()
+        counts = (
+            {} if compiled.is_synthetic else {x: math.prod(compiled.anchor_axes(x)) for x in self.dataFlow.anchors()}
+        )
+        for name, count in counts.items():
+            stepio.check_output(name, self._infos[name], count)
+        outputs = compiled.run({} if compiled.is_synthetic else self._read_inputs(stepio))
+        outputs |= {name: np.full(counts[name], self._host_anchors()[name]) for name in counts.keys() - outputs}
+        for name in counts:
             if list(outputs[name].shape[1:]) != self._infos[name].shape():
                 raise popart_runtime_error(
                     f"The shape of anchor '{name}' depends on the values of the inputs, and a session's anchors have "
                     "fixed shapes. Anchor another tensor, or run the model with ipusim.compile."
                 )
-        for name in anchors:
+        for name in counts:
             stepio.write(name, self._infos[name], outputs[name])
         self._run_names.append(debugName)
 
+    def _run_program(self, program: str, stepio: IStepIO, debugName: str = "") -> None:
+        raise popart_runtime_error(f"There is no program {program!r}. Call run(stepio).")
+
     def _read_inputs(self, stepio: IStepIO) -> dict[str, np.ndarray]:
-        """An input that nothing reads need not be given."""
-        batches = self._compiled.batches
-        given = stepio.read(self._inputs, batches)
+        """An input that nothing reads need not be given. A broadcast one is given once for all the replicas."""
+        batches, replicas = self._compiled.batches, self.replicationFactor
+        counts = {name: batches // replicas if name in self._broadcast else batches for name in self._inputs}
+        given = stepio.read(self._inputs, counts)
+        given |= {name: given[name].repeat(replicas, axis=0) for name in given.keys() & self._broadcast}
         return {
             name: given[name].astype(x.dtype, copy=False) if name in given else np.zeros((batches, *x.shape), x.dtype)
             for name, x in self._executable.inputs.items()
@@ -208,70 +234,6 @@ class InferenceSession:
         if len(rngValue) != len(self.getRNGState()):
             raise popart_exception("Devicex::setRngStateValue received rngState of the wrong size: use getRNGState.")
         self._compiled.random_state = tuple(np.array(rngValue, np.uint32).view(np.uint64).tolist())
-
-    # Weights. As on hardware, the host has its own copy, and only these two calls move it.
-
-    def weightsFromHost(self) -> None:
-        self._require_prepared("weightsFromHost()")
-        for name in self._variables:
-            self._executable.variables[name] = self._host_weight(name)
-
-    def weightsToHost(self) -> None:
-        self._require_prepared("weightsToHost()")
-        self._host_weights |= {name: np.array(self._executable.variables[name]) for name in self._variables}
-
-    def _host_weight(self, name: str) -> np.ndarray:
-        if name in self._host_weights:
-            return self._host_weights[name]
-        return numpy_helper.to_array(model_files.find_initializers(self._model.graph, [name])[0])
-
-    def _require_variables(self, method: str, names: list[str]) -> None:
-        model_files.find_initializers(self._model.graph, names)
-        if not set(names) <= set(self._variables):
-            raise with_advice(f"Cannot call {method} when constantWeights is set", "Set the option to False.")
-
-    def readWeights(self, weightsIo: PyWeightsIO) -> None:
-        for name in weightsIo.arrays:
-            value = self._host_weight(name)
-            weightsIo.shaped(name, self._infos[name])[...] = value
-
-    def writeWeights(self, weightsIo: PyWeightsIO) -> None:
-        self._require_variables("writeWeights", list(weightsIo.arrays))
-        self._host_weights |= {
-            name: weightsIo.shaped(name, self._infos[name]).astype(numpy_type(self._infos[name].dataType()))
-            for name in weightsIo.arrays
-        }
-
-    def resetHostWeights(
-        self,
-        modelProtoOrFilename: model_files.ModelSource,
-        ignoreWeightsInModelWithoutCorrespondingHostWeight: bool = False,
-    ) -> None:
-        own = [tensor.name for tensor in self._weights()]
-        self._require_variables("resetHostWeights", own)
-        weights = {}
-        for tensor in model_files.load_model(modelProtoOrFilename).graph.initializer:
-            if tensor.name in own:
-                weights[tensor.name] = numpy_helper.to_array(tensor)
-                if (found := TensorInfo(weights[tensor.name])) != self._infos[tensor.name]:
-                    raise popart_runtime_error(
-                        f"Trying to reset weights using tensor with non matching tensor info. "
-                        f"Tensor ID: {tensor.name}, {found} against {self._infos[tensor.name]}"
-                    )
-            elif not ignoreWeightsInModelWithoutCorrespondingHostWeight:
-                raise popart_runtime_error(f"resetWeights, no tensor '{tensor.name}' in tensors")
-        self._host_weights |= weights
-
-    def modelToHost(self, filename: str) -> None:
-        if self._prepared:
-            self.weightsToHost()
-        model = onnx.ModelProto()
-        model.CopyFrom(self._model)
-        model.graph.ClearField("node")
-        model.graph.MergeFrom(self._nodes_as_given)
-        for tensor in model_files.find_initializers(model.graph, self._host_weights):
-            tensor.CopyFrom(numpy_helper.from_array(self._host_weights[tensor.name], tensor.name))
-        model_files.write_whole(filename, model.SerializeToString())
 
     # Reports
 
@@ -306,17 +268,9 @@ class InferenceSession:
         return self._compiled.profile.cycles
 
 
-class TrainingSession(InferenceSession):
-    def __init__(
-        self,
-        fnModel: model_files.ModelSource,
-        dataFlow: DataFlow,
-        loss: str,
-        optimizer: Optimizer,
-        deviceInfo: DeviceInfo,
-        inputShapeInfo: InputShapeInfo | None = None,
-        patterns: Patterns | None = None,
-        userOptions: SessionOptions | None = None,
-        name: str = "training",
-    ) -> None:
-        raise not_supported("TrainingSession", "training")
+class InferenceSession(Session):
+    def _compile(self, **keywords: Any) -> CompiledModel:
+        tensors = session_model.tensor_names(self._model.graph)
+        sources = {prefix + name: name for name in tensors for prefix in ("", reservedRestoredPrefix())}
+        session_model.check_anchors(self.dataFlow.anchors(), sources, trains=False)
+        return super()._compile(anchor_sources={name: sources[name] for name in self.dataFlow.anchors()}, **keywords)

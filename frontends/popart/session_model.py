@@ -1,10 +1,13 @@
 """A script's ONNX model, read the way PopART reads it."""
 
+from collections.abc import Container
+
 import onnx
 from onnx import TensorProto, helper
 
 from popart import model_files
-from popart.annotations import IPU, PHASE, STAGE
+from popart.annotations import IPU, PHASE, RECOMPUTE, STAGE
+from popart.enums import RecomputeType, VirtualGraphMode
 from popart.exceptions import popart_exception
 from popart.options import SessionOptions
 from popart.prefixes import reservedGradientPrefix
@@ -25,7 +28,6 @@ ANNOTATIONS_WITHOUT_EFFECT = {
     "__schedule_priority": "schedulePriority",
     "__outline_attribute": "outlineAttributes",
     "__enable_conv_dithering": "setEnableConvDithering",
-    "__recompute_output_in_backward_pass": "recomputeOutput",
     "__output_tensor_location": "outputTensorLocation",
 }
 
@@ -53,14 +55,19 @@ def bind_input_shapes(graph: onnx.GraphProto, shapes: InputShapeInfo) -> None:
                 )
 
 
-def check_anchors(graph: onnx.GraphProto, anchors: list[str]) -> None:
-    known = {value.name for value in graph.input} | {tensor.name for tensor in graph.initializer}
-    known.update(*(node.output for node in graph.node))
-    for name in anchors:
-        if name not in known:
-            gradient = name.startswith(reservedGradientPrefix())
-            hint = "Gradients exist only in training." if gradient else "Anchor an id that the Builder returned."
-            raise popart_exception(f"Anchor tensor `{name}' not in Ir Tensors. {hint}")
+def tensor_names(graph: onnx.GraphProto) -> set[str]:
+    names = {value.name for value in graph.input} | {tensor.name for tensor in graph.initializer}
+    return names.union(*(node.output for node in graph.node))
+
+
+def check_anchors(anchors: list[str], known: Container[str], trains: bool) -> None:
+    for name in (name for name in anchors if name not in known):
+        hint = "Anchor an id that the Builder returned."
+        if name.startswith(reservedGradientPrefix()):
+            hint = (
+                "Only floats that lead to the loss have gradients." if trains else "Gradients exist only in training."
+            )
+        raise popart_exception(f"Anchor tensor `{name}' not in Ir Tensors. {hint}")
 
 
 def check_device_types(element_types: dict[str, int], options: SessionOptions) -> None:
@@ -74,28 +81,35 @@ def check_device_types(element_types: dict[str, int], options: SessionOptions) -
 
 
 def apply_options(graph: onnx.GraphProto, options: SessionOptions) -> None:
-    """Puts on the nodes what the session's options say about them."""
+    """Puts on the nodes what the session's options say about them, and drops the placements that they switch off."""
+    mode = options.virtualGraphMode
+    is_placed = mode in (VirtualGraphMode.Manual, VirtualGraphMode.ExecutionPhases)
+    in_force = {
+        IPU: is_placed,
+        STAGE: is_placed and options.enablePipelining,
+        PHASE: mode is VirtualGraphMode.ExecutionPhases,
+    }
     for node in model_files.all_nodes(graph):
-        # With virtual graphs off, PopART discards the placements.
-        for attribute in [found for found in node.attribute if found.name in (IPU, STAGE, PHASE)]:
+        for attribute in [found for found in node.attribute if not in_force.get(found.name, True)]:
             node.attribute.remove(attribute)
         if node.op_type == "GroupNormalization" and options.groupNormStridedChannelGrouping:
             node.attribute.append(helper.make_attribute("strided_channels", 1))
 
 
-def annotations_without_effect(graph: onnx.GraphProto) -> list[str]:
-    used = {attribute.name for node in model_files.all_nodes(graph) for attribute in node.attribute}
-    return [f"Builder.{method}" for name, method in ANNOTATIONS_WITHOUT_EFFECT.items() if name in used]
-
-
-def variable_updates(graph: onnx.GraphProto) -> dict[str, str]:
-    """The initialisers that `copyvarupdate` overwrites, each with the tensor that holds its next value."""
-    variable_of = {tensor.name: tensor.name for tensor in graph.initializer}
-    updates = {}
+def mark_for_recomputation(graph: onnx.GraphProto, only_norms: bool) -> None:
+    """With `only_norms`, the norms and the activations straight after them. A script's own marks stay."""
+    normalised = {node.output[0] for node in graph.node if node.op_type.endswith("Normalization")}
     for node in graph.node:
-        if node.op_type == "CopyVarUpdate" and (variable := variable_of.get(node.input[0])):
-            variable_of[node.output[0]], updates[variable] = variable, node.output[0]
-    return updates
+        is_activation = node.op_type in ("Relu", "Gelu") and not normalised.isdisjoint(node.input)
+        is_chosen = not only_norms or is_activation or not normalised.isdisjoint(node.output)
+        if is_chosen and all(attribute.name != RECOMPUTE for attribute in node.attribute):
+            node.attribute.append(helper.make_attribute(RECOMPUTE, int(RecomputeType.Recompute)))
+
+
+def annotations_without_effect(graph: onnx.GraphProto, trains: bool) -> list[str]:
+    used = {attribute.name for node in model_files.all_nodes(graph) for attribute in node.attribute}
+    methods = ANNOTATIONS_WITHOUT_EFFECT | ({} if trains else {RECOMPUTE: "recomputeOutput"})
+    return [f"Builder.{method}" for name, method in methods.items() if name in used]
 
 
 def int32_indices(graph: onnx.GraphProto) -> set[str]:

@@ -59,6 +59,18 @@ class VariableSettings(Settings):
     def getRetrievalMode(self) -> enums.VariableRetrievalMode:
         return self.retrievalMode
 
+    def getRealGroupSize(self, replicaCount: int) -> int:
+        domain = self.sharedVariableDomain
+        sizes = {enums.CommGroupType.All: replicaCount, enums.CommGroupType.Ungrouped: 1}
+        return sizes.get(domain.type, max(domain.replicaGroupSize, 1))
+
+    def getGroupCount(self, replicaCount: int) -> int:
+        return replicaCount // self.getRealGroupSize(replicaCount)
+
+    def numReplicasReturningVariable(self, replicaCount: int) -> int:
+        every = self.retrievalMode is enums.VariableRetrievalMode.AllReplicas
+        return replicaCount if every else self.getGroupCount(replicaCount)
+
 
 class InputSettings:
     """`InputSettings(tileSet, exchangeStrategy)` or `InputSettings(replicatedStreamMode)`."""

@@ -13,6 +13,7 @@ import onnx
 from onnx import TensorProto, helper
 
 from popart.model_files import attributes_of, names_read, subgraphs
+from popart.tensor_info import onnx_type
 
 GRAPHCORE_DOMAIN = "ai.graphcore"
 _LARGEST_SHAPE_OPERAND = 64  # Elements. Only such small constants can decide a shape.
@@ -27,6 +28,14 @@ class Type(NamedTuple):
         tensor = value.type.tensor_type
         known = tensor.HasField("shape") and all(dim.HasField("dim_value") for dim in tensor.shape.dim)
         return cls(tensor.elem_type, tuple(dim.dim_value for dim in tensor.shape.dim) if known else None)
+
+    @classmethod
+    def of_array(cls, array: np.ndarray) -> "Type":
+        return cls(onnx_type(array.dtype), array.shape)
+
+    @property
+    def is_float(self) -> bool:
+        return self.element in (TensorProto.FLOAT, TensorProto.FLOAT16)
 
     def value_info(self, name: str) -> onnx.ValueInfoProto:
         if not self.element:
@@ -185,7 +194,7 @@ _GRAPHCORE_RULES: dict[str, Callable[..., Any]] = {
     "ReduceMedian": _median,
     "Bucketize": lambda a, x, boundaries: [Type(TensorProto.INT32, x.shape)],
     "SequenceSlice": lambda a, source, destination, *rest: [destination],
-    "PackedDataBlock": lambda a, *inputs: [],
+    **dict.fromkeys(("PackedDataBlock", "ReplicatedReduceScatter", "ReplicatedAllGather"), lambda a, *inputs: []),
     "GroupedGather": _grouped_gather,
     "NormalizeImage": lambda a, x, offsets, scales: [Type(offsets.element, (*x.shape[:-1], 4))],
     "SplineBasis": lambda a, x, *rest: _with_indices(_resized(x, {1: (a["degree"] + 1) ** x.shape[1]})),

@@ -57,7 +57,7 @@ class IStepIO:
     def enableRuntimeAsserts(self, enable: bool) -> None:
         self._asserts = enable
 
-    def read(self, infos: Mapping[str, TensorInfo], count: int) -> dict[str, np.ndarray]:
+    def read(self, infos: Mapping[str, TensorInfo], counts: Mapping[str, int]) -> dict[str, np.ndarray]:
         raise NotImplementedError
 
     def check_output(self, tensor_id: str, info: TensorInfo, count: int) -> None:
@@ -94,9 +94,9 @@ class PyStepIO(IStepIO):
         self._positions[role, tensor_id] = (start + count) % held
         return np.arange(start, start + count) % held
 
-    def read(self, infos: Mapping[str, TensorInfo], count: int) -> dict[str, np.ndarray]:
-        held = {name: self._values("input", name, info, count) for name, info in infos.items()}
-        return {name: values[self._advance("input", name, len(values), count)] for name, values in held.items()}
+    def read(self, infos: Mapping[str, TensorInfo], counts: Mapping[str, int]) -> dict[str, np.ndarray]:
+        held = {name: self._values("input", name, info, counts[name]) for name, info in infos.items()}
+        return {name: x[self._advance("input", name, len(x), counts[name])] for name, x in held.items()}
 
     def check_output(self, tensor_id: str, info: TensorInfo, count: int) -> None:
         self._values("output", tensor_id, info, count)
@@ -129,11 +129,11 @@ class PyStepIOCallback(IStepIO):
         _check_type(tensor_id, array, info)
         return array.reshape(-1)[: info.nelms()].reshape(info.shape())
 
-    def read(self, infos: Mapping[str, TensorInfo], count: int) -> dict[str, np.ndarray]:
-        inputs = {name: np.empty((count, *info.shape()), numpy_type(info.dataType())) for name, info in infos.items()}
-        for index in range(count):
-            for name, info in infos.items():
-                inputs[name][index] = self._value("input", name, self._input(name, False), info)
+    def read(self, infos: Mapping[str, TensorInfo], counts: Mapping[str, int]) -> dict[str, np.ndarray]:
+        inputs = {name: np.empty((counts[name], *x.shape()), numpy_type(x.dataType())) for name, x in infos.items()}
+        for index in range(max(counts.values(), default=0)):
+            for name in (name for name in infos if index < counts[name]):
+                inputs[name][index] = self._value("input", name, self._input(name, False), infos[name])
                 self._input_complete(name)
         return inputs
 

@@ -131,7 +131,6 @@ def test_annotations_come_from_blocks_and_calls(builder, x):
         (lambda b, x: b.addUntypedInputTensor(), "only add untyped tensors to subgraphs"),
         (lambda b, x: b.createSubgraphBuilder().addInputTensorFromParentGraph("y"), "unrecognised Tensor y"),
         (lambda b, x: b.aiGraphcore.call([x], 1, b.createSubgraphBuilder()), r"number of inputs \(1\)"),
-        (lambda b, x: b.aiGraphcore.replicatedallreduce([x]), "replicatedallreduce is not supported"),
         (lambda b, x: popart.Builder(b"\xff\xff"), "Failed to parse ModelProto"),
     ],
 )

@@ -27,7 +27,8 @@ def adjust_scale(
     b: Builder, training: TrainingStep, gradients: Sequence[Tensor], origin: Origin, replicas: int
 ) -> None:
     """Counts the large elements of every micro-batch's gradients, and acts on the count every `period` updates."""
-    assert (settings := training.settings.automatic_scaling)
+    settings = training.settings.automatic_scaling
+    assert settings
     excess = b.constant(-settings.threshold * sum(gradient.size for gradient in gradients), FLOAT)
     for gradient in gradients:
         b.follow(gradient.producer or b.graph.ops[-1]).phase = Phase.BACKWARD

@@ -130,7 +130,7 @@ class Training(Hyperparameters):
     max_gradient_norm: Bound | None = None
     clips: tuple[Clip, ...] = ()
     reduction: Literal["mean", "sum"] = "mean"
-    replica_groups: dict[str, ReplicaGroup] = {}
+    replica_groups: dict[str, ReplicaGroup] = Field(default={})
 
     accumulator_type: StateType = "float"
     first_moment_type: StateType = "float"
