@@ -5,22 +5,17 @@ from collections.abc import Iterator, Sequence
 
 import onnx_ir as ir
 
-from poptorch._tracing import CONTEXT_KEY, MARKER_DOMAIN, Context, Trace
+from poptorch._tracing import MARKER_DOMAIN, Context, Trace, context_of
 from poptorch.errors import Error
-from poptorch.strategies import Location
 
 PROPORTION = "__available_memory"
 _CONVOLUTIONS = {"Conv", "ConvTranspose"}
 _PLANNED = {"MatMul", "Gemm", "Einsum", "LSTM", "GRU", "RNN"} | {
     f"{verb}{form}" for verb in ("Gather", "Scatter") for form in ("", "Elements", "ND")
 }
-_VIEWS = {"Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten", "Cast"}
+VIEWS = {"Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten", "Cast"}
 _WITH_OPTIONAL_OUTPUTS = {"MaxPool", "LayerNormalization", "Dropout"}
 _SEARCH_DEPTH = 2
-
-
-def context_of(node: ir.Node, contexts: Sequence[Context]) -> Context:
-    return contexts[int(node.metadata_props.get(CONTEXT_KEY, 0))]
 
 
 def annotate(graph: ir.Graph, trace: Trace) -> None:
@@ -30,18 +25,23 @@ def annotate(graph: ir.Graph, trace: Trace) -> None:
     _apply_multi_convs(graph, trace.contexts)
     for marker in [node for node in graph if (node.domain, node.op_type) == (MARKER_DOMAIN, "AvailableMemory")]:
         _apply_proportion(graph, marker)
-    location = Location()
     for node in graph:
         context = context_of(node, trace.contexts)
         for name, _ in context.attributes:
             node.attributes.add(ir.AttrStrings(name, [entry for key, entry in context.attributes if key == name]))
         if node.op_type == "MatMul" and context.matmul_attributes:
             node.attributes.update({a.name: a for a in ir.convenience.convert_attributes(context.matmul_attributes)})
-        if trace.blocks:
-            if context.location is None and node.op_type not in _VIEWS:
-                raise Error(f"No active Block for a {node.op_type} op: once a Block has ended, ops need a new one.")
-            location = context.location or location
-            _locate(node, location)
+
+
+def separate_outputs(graph: ir.Graph) -> None:
+    """Each output becomes a computed tensor of its own, even if the model returns an input, or one tensor twice."""
+    seen = set()
+    for index, value in enumerate(list(graph.outputs)):
+        if (producer := value.producer()) is None or value in seen:
+            graph.append(copy := ir.node("Identity", [value], outputs=[ir.Value(type=value.type, shape=value.shape)]))
+            copy.metadata_props.update(producer.metadata_props if producer else {})
+            graph.outputs[index] = copy.outputs[0]
+        seen.add(value)
 
 
 def _is_used(value: ir.Value) -> bool:
@@ -57,14 +57,6 @@ def _remove_unused(graph: ir.Graph) -> None:
             node.resize_outputs(1)
     for name in [name for name, value in graph.initializers.items() if not _is_used(value)]:
         del graph.initializers[name]
-
-
-def _locate(node: ir.Node, location: Location) -> None:
-    node.attributes.add(ir.AttrInt64("__ipu_number", location.ipu))
-    if location.phase is None:
-        node.attributes.add(ir.AttrInt64("__pipeline_stage", location.stage))
-    else:
-        node.attributes.add(ir.AttrInt64("__execution_phase", location.phase))
 
 
 def _apply_multi_convs(graph: ir.Graph, contexts: Sequence[Context]) -> None:
@@ -114,7 +106,7 @@ def _planned_op(producer: ir.Node) -> ir.Node:
 
 def _through_views(node: ir.Node | None) -> Iterator[ir.Node]:
     """Yields the op that computed the values which `node` passes on, if there is one."""
-    while node is not None and node.op_type in _VIEWS and node.inputs[0] is not None:
+    while node is not None and node.op_type in VIEWS and node.inputs[0] is not None:
         node = node.inputs[0].producer()
     if node is not None:
         yield node

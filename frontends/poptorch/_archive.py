@@ -1,25 +1,28 @@
 """Saved models: a zip file of the ONNX graph, a JSON manifest and the weights as .npy files. Nothing is pickled."""
 
+import contextlib
 import dataclasses
 import enum
 import io
 import json
 import os
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
+import torch
 from google.protobuf.message import DecodeError
 from pydantic_core import to_jsonable_python
 
 from popart.model_files import write_whole
 from poptorch import _trees
 from poptorch._arguments import Signature
-from poptorch._captured import Captured
+from poptorch._captured import Captured, Placement
+from poptorch._optimizer_record import OptimizerRecord
 from poptorch.errors import Error, UsageError
 from poptorch.options import Options
 
@@ -27,15 +30,33 @@ FileName = str | os.PathLike[str]
 
 _FORMAT = "ipusim-poptorch"
 _VERSION = 1
-_PLAIN_FIELDS = ("weights", "inputs", "outputs", "updates", "num_ipus", "without_effect")
+_PLAIN_FIELDS = ("weights", "parameters", "inputs", "outputs", "updates", "loss", "has_checkpoints", "without_effect")
 
 
-@dataclass(frozen=True)
+@dataclass
 class Archive:
     captured: Captured
     options: Options
-    weights: dict[str, np.ndarray] | None
     rng_state: list[int] | None
+    weights: dict[str, np.ndarray] | None = None
+    optimizer: OptimizerRecord | None = None
+
+
+class SavedWeights(torch.nn.Module):
+    """Stands in for the module of a loaded model: it has that one's parameters and buffers, and none of its code."""
+
+    def __init__(self, weights: Mapping[str, np.ndarray], parameters: list[str]) -> None:
+        super().__init__()
+        for path, array in weights.items():
+            *scopes, name = path.split(".")
+            owner: Any = self
+            for scope in scopes:
+                owner = owner._modules.setdefault(scope, torch.nn.Module())
+            tensor = torch.tensor(array)
+            if path in parameters:
+                owner._parameters[name] = torch.nn.Parameter(tensor, tensor.is_floating_point())
+            else:
+                owner._buffers[name] = tensor
 
 
 def _path(filename: FileName) -> Path:
@@ -43,7 +64,7 @@ def _path(filename: FileName) -> Path:
 
 
 def write(filename: FileName, archive: Archive) -> None:
-    captured = archive.captured
+    captured, optimizer = archive.captured, archive.optimizer
     defaults = {name: _trees.to_record(_trees.flatten(v)[0]) for name, v in captured.signature.defaults.items()}
     manifest = {
         "format": _FORMAT,
@@ -54,16 +75,18 @@ def write(filename: FileName, archive: Archive) -> None:
         "results": _trees.to_record(captured.results),
         "options": to_jsonable_python({prefix: group._values for prefix, group in archive.options.groups().items()}),
         "has_weights": archive.weights is not None,
+        "placement": vars(captured.placement),
         "rng_state": archive.rng_state,
+        "optimizer": optimizer and {"settings": optimizer.settings, "state": list(optimizer.state)},
     }
     content = io.BytesIO()
     with zipfile.ZipFile(content, "w") as file:
         file.writestr("manifest.json", json.dumps(manifest))
         file.writestr("model.onnx", captured.model.SerializeToString())
-        for index, name in enumerate(captured.weights):
-            if archive.weights is not None:
-                with file.open(f"weights/{index}.npy", "w", force_zip64=True) as member:
-                    np.save(member, archive.weights[name], allow_pickle=False)
+        if archive.weights is not None:
+            _write_arrays(file, "weights", (archive.weights[name] for name in captured.weights))
+        if optimizer:
+            _write_arrays(file, "optimizer", optimizer.state.values())
     path = _path(filename)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -72,24 +95,38 @@ def write(filename: FileName, archive: Archive) -> None:
     write_whole(path, content.getvalue())
 
 
-def read(filename: FileName) -> Archive:
+def _write_arrays(file: zipfile.ZipFile, folder: str, arrays: Iterable[np.ndarray]) -> None:
+    for index, array in enumerate(arrays):
+        with file.open(f"{folder}/{index}.npy", "w", force_zip64=True) as member:
+            np.save(member, array, allow_pickle=False)
+
+
+def _read_arrays(file: zipfile.ZipFile, folder: str, names: Iterable[str]) -> dict[str, np.ndarray]:
+    return {name: np.load(file.open(f"{folder}/{index}.npy"), allow_pickle=False) for index, name in enumerate(names)}
+
+
+@contextlib.contextmanager
+def reading(filename: FileName) -> Iterator[None]:
     try:
-        with zipfile.ZipFile(_path(filename)) as file:
-            manifest = json.loads(file.read("manifest.json"))
-            if (manifest["format"], manifest["version"]) != (_FORMAT, _VERSION):
-                raise ValueError(f"its format is {manifest['format']} {manifest['version']}, not {_FORMAT} {_VERSION}")
-            captured = _captured(manifest, onnx.load_model_from_string(file.read("model.onnx")))
-            weights = None
-            if manifest["has_weights"]:
-                weights = {
-                    name: np.load(file.open(f"weights/{index}.npy"), allow_pickle=False)
-                    for index, name in enumerate(captured.weights)
-                }
-            return Archive(captured, _options(manifest["options"]), weights, manifest["rng_state"])
+        yield
     except (OSError, EOFError, zipfile.BadZipFile, DecodeError, LookupError, TypeError, ValueError) as error:
         raise UsageError(
             f"Invalid file {filename}: {error}. Only files from ipusim's save or compileAndExport can be loaded."
         ) from error
+
+
+def read(filename: FileName) -> Archive:
+    with reading(filename), zipfile.ZipFile(_path(filename)) as file:
+        manifest = json.loads(file.read("manifest.json"))
+        if (manifest["format"], manifest["version"]) != (_FORMAT, _VERSION):
+            raise ValueError(f"its format is {manifest['format']} {manifest['version']}, not {_FORMAT} {_VERSION}")
+        captured = _captured(manifest, onnx.load_model_from_string(file.read("model.onnx")))
+        archive = Archive(captured, _options(manifest["options"]), manifest["rng_state"])
+        if manifest["has_weights"]:
+            archive.weights = _read_arrays(file, "weights", captured.weights)
+        if saved := manifest["optimizer"]:
+            archive.optimizer = OptimizerRecord(saved["settings"], _read_arrays(file, "optimizer", saved["state"]))
+        return archive
 
 
 def _captured(manifest: Mapping[str, Any], model: onnx.ModelProto) -> Captured:
@@ -107,6 +144,7 @@ def _captured(manifest: Mapping[str, Any], model: onnx.ModelProto) -> Captured:
         signature=dataclasses.replace(signature, defaults=defaults),
         arguments=arguments,
         results=_trees.from_record(manifest["results"]),
+        placement=Placement(**manifest["placement"]),
         **{field: manifest[field] for field in _PLAIN_FIELDS},
     )
 

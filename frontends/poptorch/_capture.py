@@ -13,10 +13,11 @@ import onnx
 import onnx_ir as ir
 import torch
 
-from poptorch import _annotations, _exporter, _graph_text, _naming, _regions, _trees
+from poptorch import _annotations, _backward, _exporter, _graph_text, _naming, _placement, _regions, _trees
 from poptorch._arguments import Signature
-from poptorch._captured import Captured, module_state
+from poptorch._captured import Captured, Placement, module_state
 from poptorch._device_semantics import DeviceSemantics
+from poptorch._gradient_semantics import GradientSemantics
 from poptorch._logging import TRACE, logger
 from poptorch._tensors import check_supported, traced_type
 from poptorch._tracing import Trace, module_scopes
@@ -35,6 +36,8 @@ class _Call:
     positional_count: int
     keywords: list[str]
     has_module_scopes: bool
+    is_in_training_mode: bool
+    """Of the module itself. Its submodules keep theirs."""
     results: Tree | None = None
 
     def run(self, trace: Trace, tensors: tuple[torch.Tensor, ...]) -> list[torch.Tensor]:
@@ -48,7 +51,10 @@ class _Call:
             trace.running(),
             module_scopes(trace, self.module) if self.has_module_scopes else contextlib.nullcontext(),
             _attributes_restored(self.module),
+            _in_mode(self.module, self.is_in_training_mode),
+            torch.enable_grad() if trace.trains else contextlib.nullcontext(),
             DeviceSemantics(),
+            GradientSemantics(trace) if trace.trains else contextlib.nullcontext(),
         ):
             results = torch.func.functional_call(self.module, state, args, kwargs)
             self.results, outputs = _trees.flatten(results)
@@ -68,6 +74,15 @@ def _replaced_message(name: str, replacement: Any) -> str:
 
 
 @contextlib.contextmanager
+def _in_mode(module: torch.nn.Module, training: bool) -> Iterator[None]:
+    before, module.training = module.training, training
+    try:
+        yield
+    finally:
+        module.training = before
+
+
+@contextlib.contextmanager
 def _attributes_restored(model: torch.nn.Module) -> Iterator[None]:
     """Tensors that `forward` stores on a module hold no values, and would break its next run in plain torch."""
     stores = [store for module in model.modules() for store in (vars(module), module._buffers)]
@@ -84,7 +99,14 @@ def _attributes_restored(model: torch.nn.Module) -> Iterator[None]:
                         del store[key]
 
 
-def capture(module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], options: Options) -> Captured:
+def capture(
+    module: torch.nn.Module,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    options: Options,
+    trains: bool,
+    training_mode: bool,
+) -> Captured:
     if any(isinstance(submodule, torch.jit.ScriptModule) for submodule in module.modules()):
         raise Error("TorchScript modules are not supported. Pass the torch.nn.Module that was scripted or traced.")
     signature = Signature.of(module.forward)
@@ -104,19 +126,21 @@ def capture(module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, An
         torch.empty(shape, dtype=traced_type(tensor.dtype))
         for shape, tensor in zip(shapes, [*state.values(), *tensors], strict=True)
     )
-    call = _Call(module, list(state), arguments, len(args), list(kwargs), options.module_namescope)
+    call = _Call(module, list(state), arguments, len(args), list(kwargs), options.module_namescope, training_mode)
     try:
-        trace, model, changed = _export(call, examples, options, unroll_loops=False)
+        model, changed, placement = _export(call, examples, trace := Trace(options, trains, unroll_loops=False))
     except _regions.Escape:
         logger.info("A for_loop changes a tensor that is not one of its inputs, so loops are unrolled.")
-        trace, model, changed = _export(call, examples, options, unroll_loops=True)
+        model, changed, placement = _export(call, examples, trace := Trace(options, trains, unroll_loops=True))
 
     graph = model.graph
     _naming.give_names(graph, [*state, *input_names], trace.contexts)
+    _placement.log_places(graph, trace)
     if logger.isEnabledFor(TRACE):
         logger.log(TRACE, "Graph before lowering to PopART:\n%s", _graph_text.graph_text(graph))
     sources = [str(value.name) for value in graph.inputs]
     outputs = [str(value.name) for value in graph.outputs]
+    loss = outputs.pop() if trains else None
     assert call.results is not None
     multi_convs = {context.multi_conv for context in trace.contexts} - {None}
     return Captured(
@@ -125,27 +149,34 @@ def capture(module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, An
         arguments=arguments,
         results=call.results,
         weights=sources[: len(state)],
+        parameters=[name for name, _ in module.named_parameters()],
         inputs=sources[len(state) :],
         outputs=outputs[len(changed) :],
         updates={sources[index]: output for index, output in zip(changed, outputs, strict=False)},
-        num_ipus=1 + max((location.ipu for location in trace.blocks.values()), default=0),
+        placement=placement,
+        loss=loss,
+        has_checkpoints=_backward.has_checkpoints(graph),
         without_effect=sorted({name for scope in multi_convs for name in scope.without_effect}),
     )
 
 
-def _export(
-    call: _Call, examples: tuple[torch.Tensor, ...], options: Options, unroll_loops: bool
-) -> tuple[Trace, ir.Model, list[int]]:
-    """The graph's first outputs are the new values of the examples whose indices are returned."""
-    trace = Trace(options._execution_strategy, unroll_loops)
+def _export(call: _Call, examples: tuple[torch.Tensor, ...], trace: Trace) -> tuple[ir.Model, list[int], Placement]:
+    """The graph's first outputs are the new values of the examples whose indices are returned. A loss comes last."""
     program = _exporter.export(lambda *tensors: call.run(trace, tensors), examples)
     _regions.check_writes(program.graph, trace.contexts)
     model, changed = _exporter.to_onnx(program)
+    graph = model.graph
     for _ in trace.kept:
-        model.graph.outputs.pop()
-    _annotations.annotate(model.graph, trace)
-    _regions.cut_out(model.graph, trace.contexts)
-    return trace, model, changed
+        graph.outputs.pop()
+    if trace.trains:
+        _backward.expose_loss(graph)
+        _backward.stop_gradients(graph, trace.contexts)
+    _annotations.annotate(graph, trace)
+    _backward.mark_checkpoints(graph)
+    _annotations.separate_outputs(graph)
+    placement = _placement.place(graph, trace)
+    _regions.cut_out(graph, trace.contexts)
+    return model, changed, placement
 
 
 def _to_proto(model: ir.Model) -> onnx.ModelProto:

@@ -1,5 +1,6 @@
 """A model once it has left torch: an ONNX graph, and how a Python call maps onto it."""
 
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
@@ -9,9 +10,22 @@ import torch
 
 from ipucompiler.formats import held_as
 from ipucompiler.importer.model_files import Model
+from ipucompiler.training.marks import GRADIENT_PREFIX, UPDATED_PREFIX
 from poptorch._arguments import Signature
 from poptorch._trees import Branch, Tree
+from poptorch.enums import ExecutionMode
 from poptorch.errors import Error
+
+_FLOAT_TYPES = (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16, onnx.TensorProto.DOUBLE)
+
+
+@dataclass(frozen=True)
+class Placement:
+    """How one replica lies on the device."""
+
+    mode: ExecutionMode = ExecutionMode.Sharded
+    num_ipus: int = 1
+    num_stages: int = 1
 
 
 @dataclass(frozen=True)
@@ -23,17 +37,36 @@ class Captured:
     results: Tree
     weights: list[str]
     """Parameters and buffers, named as in the module."""
+    parameters: list[str]
     inputs: list[str]
     """One name for each tensor in `arguments`."""
     outputs: list[str]
     """One name for each tensor in `results`."""
     updates: dict[str, str]
     """The weights and inputs that `forward` changes in place, each with the output that holds its new value."""
-    num_ipus: int
+    placement: Placement
+    loss: str | None
+    """None if the model was captured for inference."""
+    has_checkpoints: bool
     without_effect: list[str]
 
-    def tensor_names(self) -> list[str]:
-        return [*self.weights, *self.inputs, *(name for node in self.model.graph.node for name in node.output)]
+    def tensor_names(self, trained: list[str]) -> list[str]:
+        graph = self.model.graph
+        names = [*self.weights, *self.inputs, *(name for node in graph.node for name in node.output)]
+        if not trained:
+            return names
+        declared = (*graph.input[len(self.weights) :], *graph.value_info, *graph.output)
+        floats = {value.name for value in declared if value.type.tensor_type.elem_type in _FLOAT_TYPES}
+        differentiated = [*trained, *(name for name in names if name in floats)]
+        return names + [GRADIENT_PREFIX + name for name in differentiated] + [UPDATED_PREFIX + name for name in trained]
+
+    def anchor_name(self, name: str, trained: list[str]) -> str:
+        """Older versions of PopTorch put `model.` before the names of weights."""
+        known = self.tensor_names(trained)
+        for candidate in (name, re.sub(r"(^|___)model\.", r"\1", name, count=1)):
+            if candidate in known:
+                return candidate
+        raise Error(f"Anchor tensor '{name}' not in the model. getTensorNames() lists those that are.")
 
     def check_weights(self, weights: Mapping[str, np.ndarray]) -> None:
         for value in self.model.graph.input:

@@ -1,8 +1,8 @@
 """Hands a captured model and its options to the layer that PopART's sessions also use."""
 
-import functools
 import os
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,123 +11,105 @@ from popart import model_files
 from popart.compiled_model import CompiledModel
 from popart.dataflow import AnchorReturnType, DataFlow
 from popart.dot_files import dot_writer
-from popart.enums import PatternsLevel, SyntheticDataMode
+from popart.enums import RecomputationType
 from popart.options import SessionOptions
-from popart.patterns import Patterns
 from poptorch._captured import Captured
 from poptorch._hardware import device_for
-from poptorch._logging import logger
+from poptorch._session_options import POPART_KEYS_WITHOUT_EFFECT, patterns, session_options
 from poptorch._trees import named_leaves
-from poptorch.enums import ExecutionMode, OutputMode
-from poptorch.errors import Error, not_supported
+from poptorch.enums import OutputMode
+from poptorch.errors import Error, not_supported, require
 from poptorch.options import Options
 
-# These steer PopART's own sessions or files, which PopTorch has its own options for.
-_POPART_KEYS_WITHOUT_EFFECT = (
-    "compileEngine",
-    "enableSupportedDataTypeCasting",
-    "groupNormStridedChannelGrouping",
-    "instrumentWithHardwareCycleCounter",
-    "saveInitializersToFile",
-    "updatableNamedBuffers",
-)
+_BATCH_NORM_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 
 
-def refuse_unsupported(options: Options) -> None:
-    for prefix, group in options.groups().items():
-        for name, effect in group.changed():
-            if effect.kind == "refused":
-                raise not_supported(f"Options.{prefix}{name}", effect.note)
-    if options._execution_strategy.mode == ExecutionMode.Phased:
-        raise not_supported(f"poptorch.{type(options._execution_strategy).__name__}", "streaming memory")
-
-
-def compile_captured(captured: Captured, weights: Mapping[str, np.ndarray], options: Options) -> CompiledModel:
-    if captured.num_ipus > 1:
-        raise not_supported(f"A poptorch.Block or BeginBlock on IPU {captured.num_ipus - 1}", "several IPUs")
-    if unknown := [name for name in options.updatable_named_buffers if name not in captured.weights]:
-        raise Error(f"Options.updatableNamedBuffers names '{unknown[0]}', which is not a buffer of the model.")
+def compile_captured(
+    captured: Captured, weights: Mapping[str, np.ndarray], options: Options, train: Mapping[str, Any] | None
+) -> CompiledModel:
+    """`train` holds the optimiser's settings, if the model trains."""
+    session = session_options(options, captured.placement, training=train is not None)
+    updates = {name: output for name, output in captured.updates.items() if name in captured.weights}
+    _check_buffers(captured, updates, options)
+    _check_system(captured, options, session)
     if path := os.environ.get("POPTORCH_EXPORT_PROTO_FILE"):
         model_files.write_whole(path, captured.with_weights(weights).SerializeToString())
-    session_options = _session_options(options)
-    updates = {name: output for name, output in captured.updates.items() if name in captured.weights}
-    writable = {*updates, *options.updatable_named_buffers} if session_options.constantWeights else set(weights)
+    writable = {*updates, *options.updatable_named_buffers} if session.constantWeights else set(weights)
+    num_ipus = captured.placement.num_ipus
     # As in PopTorch, a proportion for an IPU that the model does not use is no error.
-    proportions = {f"IPU{ipu}": p for ipu, p in options.available_memory_proportion.items() if ipu < captured.num_ipus}
-    model_name = options.model_name or "inference"
+    proportions = {f"IPU{ipu}": p for ipu, p in options.available_memory_proportion.items() if ipu < num_ipus}
+    model_name = options.model_name or ("training" if train else "inference")
     compiled = CompiledModel(
         captured.for_compiler(model_name, weights),
-        device_for(options, captured.num_ipus),
-        DataFlow(options.device_iterations, _anchors(captured, options)),
-        session_options,
+        device_for(options, num_ipus * options.replication_factor),
+        DataFlow(options.device_iterations, _anchors(captured, options, train["weights"] if train else [])),
+        session,
         model_name,
         variables=[name for name in captured.weights if name in writable],
         updates=updates,
         memory_proportion=proportions,
-        disable_passes=_patterns(options).disabled_passes(),
-        on_pass=dot_writer(session_options),
+        disable_passes=patterns(options).disabled_passes(),
+        on_pass=dot_writer(session),
         seed=torch.initial_seed() if options.random_seed is None else options.random_seed,
+        **({"train": {**train, "loss": captured.loss}} if train else {}),
     )
     for name, (_, leaf) in zip(captured.outputs, named_leaves(captured.results, ""), strict=True):
         if (shape := compiled.executable.outputs[name].shape) != leaf.shape:
             raise Error(f"Unsupported op: the ONNX exporter gives '{name}' the shape {shape}, and torch {leaf.shape}.")
-    changed = (f"{prefix}{name}" for prefix, group in options.groups().items() for name, _ in group.changed())
-    ignored = [key for key in options._Popart.options if key in _POPART_KEYS_WITHOUT_EFFECT]
-    compiled.without_effect += [*changed, *ignored, *captured.without_effect]
+    compiled.without_effect += _without_effect(captured, options, session)
     compiled.prepare()
     return compiled
 
 
-def _anchors(captured: Captured, options: Options) -> dict[str, AnchorReturnType]:
+def _check_buffers(captured: Captured, updates: Mapping[str, str], options: Options) -> None:
+    if unknown := [name for name in options.updatable_named_buffers if name not in captured.weights]:
+        raise Error(f"Options.updatableNamedBuffers names '{unknown[0]}', which is not a buffer of the model.")
+    # A batch norm that updates its statistics does not use them, so the first replica's are what broadcasting gives.
+    changed = [name for name in updates if not name.endswith(_BATCH_NORM_STATISTICS)]
+    if changed and options.replication_factor > 1 and options.broadcast_buffers:
+        raise Error(
+            f"The model changes '{changed[0]}'. PopTorch does not support broadcasting buffers. If your model is able "
+            "to tolerate buffers becoming out of sync between replicas, you can disable buffer broadcasting using "
+            "poptorch.Options.broadcastBuffers(False)."
+        )
+
+
+def _check_system(captured: Captured, options: Options, session: SessionOptions) -> None:
+    if captured.loss and options.Distributed.numProcesses > 1:
+        raise not_supported("Training with Options.Distributed", "gradients to pass between processes")
+    if not session.enablePipelining:
+        return
+    parts = captured.placement.num_stages
+    rule = "must be greater than or equal to the number of pipeline stages"
+    if captured.loss:
+        require(
+            options.Training.gradient_accumulation >= 2 * parts - 1,
+            f"poptorch.Options().Training.gradientAccumulation {rule} ({2 * parts - 1}) when using "
+            f"poptorch.PipelinedExecution. Please note that a model with {parts} pipeline stages in PopTorch will have "
+            f"an additional {parts - 1} stages when training.",
+        )
+    else:
+        require(
+            options.device_iterations >= parts,
+            f"poptorch.Options().deviceIterations {rule} ({parts}) when using poptorch.PipelinedExecution.",
+        )
+
+
+def _without_effect(captured: Captured, options: Options, session: SessionOptions) -> list[str]:
+    names = [f"{prefix}{name}" for prefix, group in options.groups().items() for name in group.set_in_vain()]
+    names += [key for key in options._Popart.options if key in POPART_KEYS_WITHOUT_EFFECT]
+    if captured.has_checkpoints and session.autoRecomputation == RecomputationType.NoRecompute:
+        names.append("recomputationCheckpoint (autoRecomputation is off)")
+    return [*names, *captured.without_effect]
+
+
+def _anchors(captured: Captured, options: Options, trained: list[str]) -> dict[str, AnchorReturnType]:
     def returned(mode: OutputMode, period: int) -> AnchorReturnType:
         return AnchorReturnType("EveryN", period) if mode == OutputMode.EveryN else AnchorReturnType(mode.name)
 
     default = returned(options.output_mode, options.output_return_period)
     anchors = {}
-    known = captured.tensor_names() if options.anchored_tensors else []
     for name, is_default, mode, period in options.anchored_tensors.values():
-        if name not in known:
-            raise Error(f"Anchor tensor '{name}' not in the model. getTensorNames() lists those that are.")
-        anchors[name] = default if is_default else returned(OutputMode(mode), period)
+        anchors[captured.anchor_name(name, trained)] = default if is_default else returned(OutputMode(mode), period)
     changed_inputs = (output for name, output in captured.updates.items() if name in captured.inputs)
     return anchors | dict.fromkeys(captured.outputs, default) | dict.fromkeys(changed_inputs, AnchorReturnType("All"))
-
-
-def _session_options(options: Options) -> SessionOptions:
-    session = SessionOptions(
-        constantWeights=False,
-        logDir=options.log_dir,
-        enableStochasticRounding=options.Precision.stochastic_rounding,
-        enableFloatingPointChecks=options.Precision.floating_point_exceptions,
-        syntheticDataMode=SyntheticDataMode.RandomNormal if options.synthetic_data else SyntheticDataMode.Off,
-    )
-    settings = {key: value for key, value in options._Popart.options.items() if key not in _POPART_KEYS_WITHOUT_EFFECT}
-    session.enableExplicitIR(bool(settings.pop("enableExplicitIR", False)))
-    if partials := options.Precision.partials_type:
-        settings.setdefault("partialsTypeMatMuls", partials)
-        settings["convolutionOptions"] = {"partialsType": partials} | settings.get("convolutionOptions", {})
-    if options.profile_dir:
-        reporting = {"autoReport.all": "true", "autoReport.directory": options.profile_dir}
-        settings["engineOptions"] = reporting | settings.get("engineOptions", {})
-    for key, value in settings.items():
-        *groups, name = key.split(".")
-        try:
-            setattr(functools.reduce(getattr, groups, session), name, value)
-        except AttributeError as error:
-            raise Error(f"Unknown PopART option '{key}'. {error}") from error
-        if isinstance(value, Mapping):
-            for entry, setting in value.items():
-                logger.debug("poptorch.Options set %s[%s] to %s", key, entry, setting)
-        else:
-            logger.debug("poptorch.Options set %s to value %s", key, value)
-    return session
-
-
-def _patterns(options: Options) -> Patterns:
-    level = options._Popart.patterns_level
-    if level not in list(PatternsLevel):
-        raise Error(f"The level of setPatterns must be one of popart.PatternsLevel, 0 to 3, not {level}.")
-    patterns = Patterns(PatternsLevel(level)).enableRuntimeAsserts(False)
-    for name, enabled in options._Popart.patterns.items():
-        patterns.enablePattern(name, enabled)
-    return patterns

@@ -16,14 +16,14 @@ from poptorch.errors import Error, require
 from poptorch.ops import dynamic_slice
 
 
-def _functions(names: str) -> set[Any]:
+def functions_named(names: str) -> set[Any]:
     return {
         getattr(owner, name) for name in names.split() for owner in (torch, F, torch.Tensor) if hasattr(owner, name)
     }
 
 
 _IN_PLACE = re.compile(r"(?!requires_grad)[a-z]\w*_|__i(add|sub|mul|truediv|floordiv|mod|pow|and|or|xor)__")
-_PROMOTING = _functions(
+_PROMOTING = functions_named(
     "linear bilinear matmul __matmul__ mm bmm mv dot addmm baddbmm addmv einsum tensordot conv1d conv2d conv3d "
     "conv_transpose1d conv_transpose2d conv_transpose3d prelu lerp cross scaled_dot_product_attention "
     "binary_cross_entropy"
@@ -36,7 +36,7 @@ _INDEX_ARGUMENT: dict[Any, tuple[int, str]] = {
         "gather scatter scatter_ scatter_add scatter_add_ scatter_reduce scatter_reduce_ "
         "index_copy index_copy_ index_fill index_fill_": (2, "index"),
     }.items()
-    for function in _functions(names)
+    for function in functions_named(names)
 }
 
 
@@ -131,9 +131,9 @@ _REPLACEMENTS: dict[Any, Callable[..., Any]] = {
     torch.Tensor.__setitem__: _set_item,
     torch.Tensor.data.__get__: torch.Tensor.detach,  # type: ignore[attr-defined]
     torch._C._set_grad_enabled: _set_grad_enabled,
-    **dict.fromkeys(_functions("bincount"), _bincount),
-    **dict.fromkeys(_functions("narrow"), _narrow),
-    **dict.fromkeys(_functions("ipu"), lambda tensor, *placement: tensor),
+    **dict.fromkeys(functions_named("bincount"), _bincount),
+    **dict.fromkeys(functions_named("narrow"), _narrow),
+    **dict.fromkeys(functions_named("ipu"), lambda tensor, *placement: tensor),
 }
 
 

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from poptorch._annotations import context_of
-from poptorch._tracing import Context
+from poptorch._tracing import Context, context_of
 
 
 def give_names(graph: ir.Graph, input_names: Sequence[str], contexts: Sequence[Context]) -> None:
@@ -21,7 +20,6 @@ def give_names(graph: ir.Graph, input_names: Sequence[str], contexts: Sequence[C
         taken.add(name)
         return name
 
-    _separate_outputs(graph)
     for value, name in zip(graph.inputs, input_names, strict=True):
         value.name = unique(name)
     for part in (graph, *graph.subgraphs()):
@@ -38,13 +36,3 @@ def give_names(graph: ir.Graph, input_names: Sequence[str], contexts: Sequence[C
         node.name = unique(stem)
         for index, value in enumerate(node.outputs):
             value.name = unique(f"{stem}:{index}")
-
-
-def _separate_outputs(graph: ir.Graph) -> None:
-    """Each output becomes a computed tensor of its own, even if the model returns an input, or one tensor twice."""
-    seen = set()
-    for index, value in enumerate(list(graph.outputs)):
-        if value.producer() is None or value in seen:
-            graph.append(copy := ir.node("Identity", [value], outputs=[ir.Value(type=value.type, shape=value.shape)]))
-            graph.outputs[index] = copy.outputs[0]
-        seen.add(value)

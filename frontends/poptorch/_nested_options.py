@@ -6,11 +6,9 @@ from typing import Any, ClassVar, Self
 
 import torch
 
-from poptorch._option_group import OptionGroup, checked, modelled, refused, whole_number, without_effect
+from poptorch._option_group import OptionGroup, checked, modelled, whole_number, without_effect
 from poptorch.enums import MeanReductionStrategy, ReductionType
 from poptorch.errors import UsageError, require
-
-_BACKWARD = "Concerns only the backward pass and the weight update."
 
 
 class _TrainingOptions(OptionGroup):
@@ -22,11 +20,11 @@ class _TrainingOptions(OptionGroup):
         "convolution_dithering": False,
     }
 
-    @refused("training", "gradient_accumulation")
+    @modelled("Micro-batches for each weight update, on each replica.")
     def gradientAccumulation(self, gradient_accumulation: int) -> Self:
         return self._store(gradient_accumulation=whole_number("gradientAccumulation", gradient_accumulation))
 
-    @without_effect(_BACKWARD, "accumulation_and_replication_reduction_type")
+    @modelled("Averages or sums the gradients of micro-batches and replicas.")
     def accumulationAndReplicationReductionType(self, reduction_type: ReductionType) -> Self:
         require(
             isinstance(reduction_type, ReductionType) and reduction_type != ReductionType.NoReduction,
@@ -34,14 +32,17 @@ class _TrainingOptions(OptionGroup):
         )
         return self._store(accumulation_and_replication_reduction_type=reduction_type)
 
-    @without_effect(_BACKWARD, "meanAccumulationAndReplicationReductionStrategy")
+    @without_effect(
+        "A mean is always taken as the gradients come, which cannot overflow.",
+        "meanAccumulationAndReplicationReductionStrategy",
+    )
     def setMeanAccumulationAndReplicationReductionStrategy(
         self, mean_reduction_strategy: MeanReductionStrategy
     ) -> Self:
         strategy = checked("mean_reduction_strategy", mean_reduction_strategy, MeanReductionStrategy)
         return self._store(meanAccumulationAndReplicationReductionStrategy=strategy)
 
-    @without_effect(_BACKWARD, "automatic_loss_scaling")
+    @modelled("Halves the loss scale when gradients near overflow, and else doubles it.")
     def setAutomaticLossScaling(self, enabled: bool) -> Self:
         return self._store(automatic_loss_scaling=bool(enabled))
 
@@ -86,7 +87,9 @@ class _DistributedOptions(OptionGroup):
         super().__init__()
         self.setEnvVarNames("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK")
 
-    @modelled("A DataLoader serves this process's share of the data. Each process simulates its own device.")
+    @modelled(
+        "A DataLoader serves this process's share of the data. Each process simulates its own device, so training is refused."
+    )
     def configureProcessId(self, process_id: int, num_processes: int) -> Self:
         whole_number("num_processes", num_processes)
         whole_number("process_id", process_id, least=0)
@@ -140,34 +143,34 @@ class TensorLocationSettings(OptionGroup):
 class _TensorLocationOptions(OptionGroup):
     _DEFAULTS: ClassVar[dict[str, Any]] = {
         "num_io_tiles": 0,
-        "location_activation": {"onChip": 1},
-        "location_weight": {"onChip": 1},
-        "location_optimizer": {"onChip": 1},
-        "location_accumulator": {"onChip": 1},
+        "location_activation": {},
+        "location_weight": {},
+        "location_optimizer": {},
+        "location_accumulator": {},
     }
 
-    @refused("I/O tiles", "num_io_tiles")
+    @modelled("Tiles on each IPU that only stream to and from the host, which overlaps with compute.")
     def numIOTiles(self, num_tiles: int) -> Self:
         return self._store(num_io_tiles=whole_number("numIOTiles", num_tiles, least=0))
 
-    @refused("streaming memory", "location_activation")
+    @without_effect("Activations stay on the chip.", "location_activation")
     def setActivationLocation(self, location: TensorLocationSettings) -> Self:
         return self._locate("location_activation", location)
 
-    @refused("streaming memory", "location_weight")
+    @modelled("Keeps weights in streaming memory.")
     def setWeightLocation(self, location: TensorLocationSettings) -> Self:
         return self._locate("location_weight", location)
 
-    @without_effect(_BACKWARD, "location_optimizer")
+    @modelled("Keeps the optimiser's state in streaming memory, or shards it over the replicas.")
     def setOptimizerLocation(self, location: TensorLocationSettings) -> Self:
         return self._locate("location_optimizer", location)
 
-    @without_effect(_BACKWARD, "location_accumulator")
+    @modelled("Keeps the gradient accumulators in streaming memory.")
     def setAccumulatorLocation(self, location: TensorLocationSettings) -> Self:
         return self._locate("location_accumulator", location)
 
     def _locate(self, key: str, location: TensorLocationSettings) -> Self:
-        return self._store(**{key: self._DEFAULTS[key] | checked("location", location, TensorLocationSettings)._values})
+        return self._store(**{key: dict(checked("location", location, TensorLocationSettings)._values)})
 
 
 class _PopartOptions(OptionGroup):

@@ -28,11 +28,6 @@ def without_effect(note: str, *keys: str) -> Callable[[Setter], Setter]:
     return _marker(Effect("without effect", note), keys)
 
 
-def refused(needs: str, *keys: str) -> Callable[[Setter], Setter]:
-    """Compilation fails if one of `keys` has left its default."""
-    return _marker(Effect("refused", needs), keys)
-
-
 def whole_number(name: str, value: Any, least: int = 1) -> int:
     if not isinstance(value, Integral):
         raise ArgumentTypeError(f"{name} takes a whole number, not {value!r}.")
@@ -99,8 +94,8 @@ class OptionGroup:
     def setters(cls) -> dict[str, Any]:
         return {name: member for name in dir(cls) if hasattr(member := getattr(cls, name), "effect")}
 
-    def changed(self) -> Iterator[tuple[str, Effect]]:
-        """The setters that are refused or without effect, and whose values have left their defaults."""
+    def set_in_vain(self) -> Iterator[str]:
+        """The setters without effect whose values have left their defaults."""
         for name, setter in self.setters().items():
             if any(self._values[key] != self._DEFAULTS[key] for key in setter.keys):
-                yield name, setter.effect
+                yield name

@@ -5,16 +5,15 @@ from poptorch.options import Options
 _INTRODUCTION = """\
 # PopTorch options
 
-ipusim is an independent model, not Graphcore's software. Each setter of `poptorch.Options` is **modelled**, is
-**without effect** on a simulator (the report lists it if a script changes it), or is **refused** at compilation unless
-it is left at its default. [PopTorch scripts](poptorch.md) describes the front end.
+ipusim is an independent model, not Graphcore's software. Each setter of `poptorch.Options` is **modelled**, or is
+**without effect** on a simulator, and then the report lists it if a script changes it.
+[PopTorch scripts](poptorch.md) describes the front end.
 
 This page is generated: `python -m poptorch._options_page > docs/poptorch-options.md`.
 """
 _SECTIONS = {
     "modelled": ("Modelled", "what it does"),
     "without effect": ("Without effect", "why"),
-    "refused": ("Refused", "it needs"),
 }
 
 

@@ -8,9 +8,8 @@ import onnx_ir as ir
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from poptorch._annotations import context_of
 from poptorch._exporter import context_index
-from poptorch._tracing import MARKER_DOMAIN, Context
+from poptorch._tracing import MARKER_DOMAIN, Context, context_of
 from poptorch.errors import Error
 
 

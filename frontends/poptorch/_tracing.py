@@ -5,13 +5,17 @@ import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.fx.traceback
 
 from poptorch._logging import logger
-from poptorch.strategies import ExecutionStrategy, Location
+from poptorch.options import Options
+from poptorch.strategies import Location
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
 
 CONTEXT_KEY = "poptorch.context"
 GRAPHCORE_DOMAIN = "ai.graphcore"
@@ -29,16 +33,23 @@ class Context:
     matmul_attributes: Mapping[str, Any] | None = None
     multi_conv: Any = None
     attributes: tuple[tuple[str, str], ...] = ()
+    has_gradient: bool = True
+
+
+def context_of(node: "ir.Node", contexts: Sequence[Context]) -> Context:
+    return contexts[int(node.metadata_props.get(CONTEXT_KEY, 0))]
 
 
 class Trace:
-    def __init__(self, strategy: ExecutionStrategy, unroll_loops: bool) -> None:
+    def __init__(self, options: Options, trains: bool, unroll_loops: bool) -> None:
+        self.options = options
+        self.trains = trains
         self.unroll_loops = unroll_loops
         self.contexts: list[Context] = []
         self.blocks: dict[str, Location] = {}
         self.unnamed_blocks = 0
         self.kept: list[torch.Tensor] = []  # Results that must survive although nothing reads them.
-        self._strategy = strategy
+        self.strategy = options._execution_strategy
         self._annotation = contextlib.ExitStack()
 
     @contextlib.contextmanager
@@ -81,7 +92,7 @@ class Trace:
         if user_id is None:
             user_id = str(self.unnamed_blocks)
             self.unnamed_blocks += 1
-        location = self.blocks[user_id] = self._strategy.locate(user_id, ipu_id, self.blocks)
+        location = self.blocks[user_id] = self.strategy.locate(user_id, ipu_id, self.blocks)
         phase = -1 if location.phase is None else location.phase
         logger.debug("Starting block id=%s stage=%d phase=%d ipu=%d", user_id, location.stage, phase, location.ipu)
         self.change(location=location)
@@ -117,6 +128,15 @@ def emit(
         version=version,
     )
     return list(results)
+
+
+def marked_as_loss(loss: torch.Tensor) -> torch.Tensor:
+    """In a training step, a candidate for the loss that is minimised."""
+    trace = current_trace()
+    if not (trace and trace.trains and trace.context.has_gradient) or trace.context.region:
+        return loss
+    trace.kept += emit(MARKER_DOMAIN, "Loss", [loss], [loss])
+    return trace.kept[-1]
 
 
 @contextlib.contextmanager

@@ -39,6 +39,10 @@ class ForwardError(Error, RuntimeError):
     """torch refused an op in `forward`, as it would have on the CPU."""
 
 
+class OptimizerStateError(Error, RuntimeError):
+    """A state that an optimiser cannot load."""
+
+
 class FrozenOptionsError(Error, AttributeError):
     """A change to options that a model or a data loader already uses."""
 

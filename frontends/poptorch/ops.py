@@ -5,9 +5,10 @@ from numbers import Real
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map_only
 
-from poptorch._tracing import GRAPHCORE_DOMAIN, MARKER_DOMAIN, current_trace, emit, isRunningOnIpu
-from poptorch.enums import MatMulSerializationMode, OverlapMode
+from poptorch._tracing import GRAPHCORE_DOMAIN, MARKER_DOMAIN, current_trace, emit, isRunningOnIpu, marked_as_loss
+from poptorch.enums import ExecutionMode, MatMulSerializationMode, OverlapMode
 from poptorch.errors import ArgumentTypeError, Error, not_supported, require
 
 _FLOAT_FORMATS = {"auto": 0, "fixed": 1, "scientific": 2, "none": 3}
@@ -139,11 +140,18 @@ def identity_loss(x: torch.Tensor, reduction: str) -> torch.Tensor:
     reduced = x.sum() if reduction == "sum" else x.mean() if reduction == "mean" else x
     if not isRunningOnIpu():
         return reduced
-    return emit(GRAPHCORE_DOMAIN, "IdentityLoss", [x], [reduced], {"reduction": reduction.capitalize()})[0]
+    loss = emit(GRAPHCORE_DOMAIN, "IdentityLoss", [x], [reduced], {"reduction": reduction.capitalize()})[0]
+    return marked_as_loss(loss)
 
 
 def recomputationCheckpoint(*tensors: Any) -> Any:
-    """Marks tensors that the backward pass keeps. Inference has no backward pass, so they pass through."""
+    """Marks tensors that recomputation keeps for the backward pass. Use the results in their place."""
+
+    def marked(tensor: torch.Tensor) -> torch.Tensor:
+        return emit(MARKER_DOMAIN, "Checkpoint", [tensor], [tensor])[0] if tensor.is_floating_point() else tensor
+
+    if (trace := current_trace()) and trace.trains and not trace.context.region:
+        tensors = tree_map_only(torch.Tensor, marked, tensors)
     return tensors[0] if len(tensors) == 1 else tensors
 
 
@@ -156,9 +164,19 @@ def set_overlap_for_output(output_tensors: Any, mode: OverlapMode) -> Any:
 
 
 def _overlapped(function: str, tensors: Any, mode: OverlapMode) -> Any:
+    """The simulator's I/O tiles overlap every transfer, so the mode is only checked."""
     require(isinstance(mode, OverlapMode), f"{function} takes a poptorch.OverlapMode, not {mode!r}.")
-    if isRunningOnIpu() and mode is not OverlapMode.NoOverlap:
-        raise not_supported(f"poptorch.{function}", "I/O tiles")
+    if (trace := current_trace()) and mode is not OverlapMode.NoOverlap:
+        require(
+            trace.strategy.mode != ExecutionMode.Pipelined,
+            "Overlapped IO is not supported with poptorch.PipelinedExecution. If you are using only one IPU, please "
+            "switch to using poptorch.ShardedExecution.",
+        )
+        require(
+            trace.options.TensorLocations.num_io_tiles,
+            "No IO tiles allocated. You must allocate at least 32 IO tiles using "
+            "poptorch.Options().TensorLocations.numIOTiles.",
+        )
     return tensors
 
 

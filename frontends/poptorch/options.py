@@ -17,7 +17,7 @@ from poptorch._nested_options import (
     _TensorLocationOptions,
     _TrainingOptions,
 )
-from poptorch._option_group import OptionGroup, checked, modelled, refused, whole_number, without_effect
+from poptorch._option_group import OptionGroup, checked, modelled, whole_number, without_effect
 from poptorch.enums import CommGroupType, ConnectionType, OutputMode, SyncPattern
 from poptorch.errors import ConfigFileError, require
 from poptorch.strategies import ExecutionStrategy, PipelinedExecution
@@ -82,7 +82,9 @@ class Options(OptionGroup):
         checked("outputMode", output_mode, OutputMode)
         return self._store(output_mode=output_mode, output_return_period=_period(output_mode, output_return_period))
 
-    @modelled("Returns an inner tensor too, for `getAnchoredTensor`. `getTensorNames` lists the names.")
+    @modelled(
+        "Returns an inner tensor, a gradient or an updated weight too, for `getAnchoredTensor`. `getTensorNames` lists the names."
+    )
     def anchorTensor(
         self, short_name: str, long_name: str, output_mode: OutputMode | None = None, output_return_period: int = 1
     ) -> Self:
@@ -114,7 +116,7 @@ class Options(OptionGroup):
     def updatableNamedBuffers(self, buffers: Sequence[str]) -> Self:
         return self._store(updatable_named_buffers=list(buffers))
 
-    @modelled("Maps blocks to stages and IPUs. Blocks on several IPUs, and phases, are refused.")
+    @modelled("Maps blocks to IPUs, and shards them, pipelines them or runs them in phases.")
     def setExecutionStrategy(self, strategy: ExecutionStrategy) -> Self:
         checked("setExecutionStrategy", strategy, ExecutionStrategy)
         self._require_unfrozen()
@@ -149,11 +151,11 @@ class Options(OptionGroup):
     def logCycleCount(self, log_cycle_count: bool) -> Self:
         return self._store(log_cycle_count=bool(log_cycle_count))
 
-    @refused("several IPUs", "replication_factor")
+    @modelled("Copies of the model, each on its own IPUs and micro-batches. Their gradients are all-reduced.")
     def replicationFactor(self, replication_factor: int) -> Self:
         return self._store(replication_factor=whole_number("replicationFactor", replication_factor))
 
-    @refused("several IPUs", "input_group_size")
+    @modelled("The replicas of a group get the same inputs. The host still sends them to each.")
     def inputReplicaGrouping(self, input_group_size: int, input_group_type: CommGroupType) -> Self:
         require(
             input_group_type in (CommGroupType.Consecutive, CommGroupType.Orthogonal),
@@ -165,15 +167,15 @@ class Options(OptionGroup):
         )
         return self._store(input_group_size=input_group_size, input_cgt=input_group_type)
 
-    @without_effect("Concerns only replicas.", "broadcast_buffers")
+    @modelled("Off: each replica may change its own buffers. On, only batch norm may.")
     def broadcastBuffers(self, broadcast_buffers: bool = True) -> Self:
         return self._store(broadcast_buffers=bool(broadcast_buffers))
 
-    @without_effect("Concerns only devices of several IPUs.", "auto_round_num_ipus")
+    @modelled("On the device that `IPUSIM_DEVICE` names, allows a number of IPUs that is no power of two.")
     def autoRoundNumIPUs(self, auto_round_num_ipus: bool = True) -> Self:
         return self._store(auto_round_num_ipus=bool(auto_round_num_ipus))
 
-    @without_effect("Concerns only devices of several IPUs.", "sync_pattern")
+    @without_effect("IPUs always sync over the links that join them.", "sync_pattern")
     def syncPattern(self, sync_pattern: SyncPattern) -> Self:
         return self._store(sync_pattern=checked("syncPattern", sync_pattern, SyncPattern))
 
@@ -201,7 +203,7 @@ class Options(OptionGroup):
     def showCompilationProgressBar(self, show: bool = True) -> Self:
         return self._store(progress_bar=bool(show))
 
-    @without_effect("Concerns only optimisers.", "relax_optimizer_checks")
+    @modelled("Silences the warnings about settings of the optimiser that the device has not taken.")
     def relaxOptimizerAttributesChecks(self, relax: bool = True) -> Self:
         return self._store(relax_optimizer_checks=bool(relax))
 

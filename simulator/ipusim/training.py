@@ -88,6 +88,25 @@ class TrainingState:
                     raise Error(f"the optimiser has no state {name!r}. {suggest(name, known)}")
                 self._write(name, np.asarray(value))
 
+    def read_unscaled(self, name: str) -> np.ndarray:
+        """One of `read_state`'s arrays as floats, free of `state_scaling`."""
+        return np.asarray(self._read(name).astype(np.float32) / self._scale(name))
+
+    def restart(self, state: Mapping[str, np.ndarray], steps: int) -> None:
+        """Go on as after so many updates, from arrays like those of `read_unscaled`. Other state starts afresh."""
+        stored = {STEP_COUNTER: np.float32(steps)} if STEP_COUNTER in self._variables else {}
+        for name, array in state.items():
+            stored[name] = (array * self._scale(name)).astype(self._variables.tensors[name].host_dtype)
+        with self._all_or_nothing():
+            for name in self._states:
+                self._variables.held.pop(name, None)
+            self.write_state(stored)
+
+    def _scale(self, name: str) -> float:
+        if not (state := self._states.get(name)):
+            raise Error(f"the optimiser has no state {name!r}. {suggest(name, self._states)}")
+        return self._step.values[state.weight].state_scaling ** state.scaling_power
+
     def save(self, path: str | PathLike[str]) -> None:
         """Write all that it takes to go on from here, whole or not at all."""
         arrays, by_replica = {}, []
