@@ -34,7 +34,7 @@ class Arithmetic:
         result = np.asarray(result)
         if dtype == HALF:
             return self._to_half(result, overwrite)
-        if dtype == QUARTER:
+        if dtype == QUARTER or result.dtype is dtype is FLOAT:
             return result
         return result.astype(dtype, copy=False).astype(held_as(dtype), copy=False)
 

@@ -9,7 +9,7 @@ import numpy as np
 from ipucompiler import host_memory
 from ipucompiler.arithmetic import NEAREST
 from ipucompiler.graph import Kind, Op, Tensor
-from ipucompiler.ops.registry import apply
+from ipucompiler.kernels import apply
 
 _VARYING: WeakSet[Tensor] = WeakSet()
 """Tensors found to depend on the run. Without this, each question about a deep graph would walk all of it."""

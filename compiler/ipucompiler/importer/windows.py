@@ -6,14 +6,17 @@ from functools import reduce
 
 import numpy as np
 
+from ipucompiler import limits
 from ipucompiler.builder import Builder
 from ipucompiler.formats import INDEX, widened
 from ipucompiler.graph import Tensor
 from ipucompiler.importer.nodes import Node, converter
 from ipucompiler.importer.reductions import per_channel, positions_along
-from ipucompiler.ops.products import transposed_conv
+from ipucompiler.ops.convolutions import transposed_conv
 from ipucompiler.tiles.layout import ceil_div
 from ipucompiler.tiles.windows import Window
+
+_AUTO_PADS = ("NOTSET", "SAME_UPPER", "SAME_LOWER", "VALID")
 
 
 def _steps_and_pads(node: Node, rank: int, kernel: Sequence[int]) -> tuple[list[int], list[int], list[int]]:
@@ -23,6 +26,10 @@ def _steps_and_pads(node: Node, rank: int, kernel: Sequence[int]) -> tuple[list[
         (*kernel, *strides, *dilations), default=0
     ) < 1:
         raise ValueError(f"its kernel, strides, dilations and pads do not describe {rank} spatial dimensions")
+    if max(map(abs, (*kernel, *strides, *dilations, *pads))) > limits.AXIS_ELEMENTS:
+        raise ValueError(f"its kernel, strides, dilations or pads are past the limit of {limits.AXIS_ELEMENTS:,}")
+    if (auto_pad := node.attr("auto_pad")) and auto_pad not in _AUTO_PADS:
+        raise ValueError(f"its auto_pad is {auto_pad!r}, and not one of {', '.join(_AUTO_PADS)}")
     return strides, dilations, pads
 
 

@@ -183,7 +183,7 @@ elementwise("Atan2", np.arctan2, _LIBRARY_CALL,
             lambda b, g, z, y, x: b.op("Neg", b.div(b.mul(g, y), _squared_length(b, x, y))))
 for _name, _function in ("Max", np.maximum), ("Min", np.minimum):
     elementwise(_name, _function, Rates(1.5, 1), _extreme_share, lambda b, g, z, x, y: _extreme_share(b, g, z, y, x))
-elementwise("Clip", lambda x, low, high: np.minimum(np.maximum(x, low), high), Rates(2, 1),
+elementwise("Clip", np.clip, Rates(2, 1),
             lambda b, g, z, x, low, high: _gate(b, b.op("Equal", x, z), g),
             lambda b, g, z, x, low, high: _gate(b, b.op("Less", x, low), g),
             lambda b, g, z, x, low, high: _gate(b, b.op("Greater", x, high), g))

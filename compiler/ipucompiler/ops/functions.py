@@ -15,6 +15,8 @@ def blockwise(function: Callable[[np.ndarray], np.ndarray]) -> Callable[[np.ndar
     @wraps(function)
     def run(x: np.ndarray) -> np.ndarray:
         x = x if x.dtype.kind == "f" else x.astype(np.float32)
+        if x.ndim and x.size <= BLOCK_ELEMENTS:
+            return function(x)
         result = np.empty(x.shape, x.dtype)
         flat, flat_result = x.reshape(-1), result.reshape(-1)
         for start in range(0, x.size, BLOCK_ELEMENTS):

@@ -6,13 +6,11 @@ import importlib
 import pkgutil
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ipucompiler.arithmetic import Arithmetic
-from ipucompiler.formats import HALF, held_as
 from ipucompiler.graph import Graph, Op, Shape, Tensor
 
 if TYPE_CHECKING:
@@ -83,57 +81,3 @@ def definition(op: Op) -> OpDefinition:
 
 def like_input(op: Op) -> Results:
     return [(op.inputs[0].shape, op.inputs[0].dtype)]
-
-
-def apply(
-    op: Op, arrays: Sequence[np.ndarray], arithmetic: Arithmetic, run_body: RunBody | None = None
-) -> list[np.ndarray]:
-    """An op's results on whole tensors, rounded to their types."""
-    rules = definition(op)
-    if op.outputs and not any(tensor.size for tensor in op.outputs):
-        return [np.empty(tensor.shape, held_as(tensor.dtype)) for tensor in op.outputs]
-    if rules.kernel is None:
-        return _apply_composite(op, arrays, arithmetic)
-    if op.bodies:
-        return rules.kernel(op, run_body or partial(run_graph, arithmetic=arithmetic), *arrays)
-    results = rules.kernel(op, arithmetic, *arrays) if rules.takes_arithmetic else rules.kernel(op, *arrays)
-    results = results if isinstance(results, tuple) else (results,)
-    if rules.is_exact:
-        return [np.asarray(result) for result in results]
-    return [
-        arithmetic.store(op, arrays, x, tensor.dtype, overwrite=tensor.dtype == HALF and is_fresh(op, x, arrays))
-        for x, tensor in zip(results, op.outputs, strict=True)
-    ]
-
-
-def is_fresh(op: Op, result: np.ndarray, operands: Sequence[np.ndarray]) -> bool:
-    """Whether nothing else looks at a result's memory. Other kinds of op may hand out arrays that they keep."""
-    rules = definition(op)
-    keeps_nothing = rules.is_elementwise or rules.takes_arithmetic or rules.is_view
-    return keeps_nothing and not any(np.may_share_memory(result, operand) for operand in operands)
-
-
-def _apply_composite(op: Op, arrays: Sequence[np.ndarray], arithmetic: Arithmetic) -> list[np.ndarray]:
-    """Only compile-time evaluation meets composites: by run time they have been expanded."""
-    from ipucompiler.builder import Builder
-
-    builder, expand = Builder(Graph(op.type)).follow(op), definition(op).expand
-    assert expand
-    results = expand(builder, op)
-    builder.graph.inputs = {str(at): tensor for at, tensor in enumerate(op.inputs)}
-    builder.graph.outputs = {
-        str(at): x for at, x in enumerate([results] if isinstance(results, Tensor) else results or ())
-    }
-    return run_graph(builder.graph, arrays, arithmetic)
-
-
-def run_graph(graph: Graph, arrays: Sequence[np.ndarray], arithmetic: Arithmetic) -> list[np.ndarray]:
-    """The outputs of a small graph with no variables."""
-    values = dict(zip(graph.inputs.values(), arrays, strict=True))
-
-    def read(tensor: Tensor) -> np.ndarray:
-        return tensor.load() if tensor.load and tensor not in values else values[tensor]
-
-    for op in graph.ops:
-        values.update(zip(op.outputs, apply(op, [read(x) for x in op.inputs], arithmetic), strict=True))
-    return [read(tensor) for tensor in graph.outputs.values()]

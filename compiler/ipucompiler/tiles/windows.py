@@ -1,7 +1,9 @@
 """The geometry of a sliding window, shared by convolution and pooling."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import product
 
 import numpy as np
 
@@ -55,7 +57,21 @@ class Window:
         pad_before = (self.taps - 1) * self.dilation - self.pad_before
         return Window(self.outputs, self.inputs, self.taps, self.input_dilation, self.dilation, pad_before, self.stride)
 
-    def _position(self, output: np.ndarray, tap: np.ndarray) -> np.ndarray:
+    def phases(self) -> Iterator[tuple[slice, slice, "Window"]]:
+        """With dilated inputs, every so many outputs meet real inputs through the same few taps.
+
+        Gives each such set of outputs, its taps, and the window that joins them with no input dilation.
+        """
+        period = self.input_dilation
+        tap_step = period // math.gcd(self.dilation, period)
+        for output, tap in product(range(min(period, self.outputs)), range(min(tap_step, self.taps))):
+            first, misses = divmod(self._position(output, tap), period)
+            if not misses:
+                outputs, taps = ceil_div(self.outputs - output, period), ceil_div(self.taps - tap, tap_step)
+                dense = Window(self.inputs, outputs, taps, self.stride, self.dilation * tap_step // period, -first)
+                yield slice(output, None, period), slice(tap, None, tap_step), dense
+
+    def _position(self, output: Integers, tap: Integers) -> Integers:
         return output * self.stride + tap * self.dilation - self.pad_before
 
 

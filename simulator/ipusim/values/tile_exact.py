@@ -9,7 +9,7 @@ import numpy as np
 from ipucompiler.arithmetic import Arithmetic
 from ipucompiler.formats import held_as
 from ipucompiler.graph import Graph, Kind, Op, Tensor
-from ipucompiler.ops.registry import apply
+from ipucompiler.kernels import apply
 from ipucompiler.program import Buffer, Compute, Exchange, Placed, Program, Step, Use, View, WholeCompute
 from ipusim.values.tile_store import BrokenPlan, Scattered, exchange
 from ipusim.values.whole import ReadSource

@@ -1,13 +1,14 @@
 """The fast path: each op's kernel is applied once, to whole tensors."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from weakref import WeakValueDictionary
 
 import numpy as np
 
 from ipucompiler.arithmetic import Arithmetic
 from ipucompiler.graph import Graph, Kind, Op, Tensor
-from ipucompiler.ops.registry import apply, definition, is_fresh
+from ipucompiler.kernels import BodyRunner, apply, is_fresh
+from ipucompiler.ops.registry import definition
 
 ReadSource = Callable[[Tensor], np.ndarray]
 """Gives the value of a constant, a variable, a stream or the seed."""
@@ -43,7 +44,7 @@ class WholeMachine:
         """`given` holds the results of a collective, which only the runner can work out."""
         operands = [self.read(tensor) for tensor in op.inputs]
         if not (results := self._in_place(op, operands)):
-            results = given or apply(op, operands, self.arithmetic, self._run_body)
+            results = given or apply(op, operands, self.arithmetic, BodyRunner(self.arithmetic, self.read_source))
             self._track_owners(op, operands, results)
         for tensor, result in zip(op.outputs, results, strict=True):
             self.values[tensor] = result
@@ -70,13 +71,6 @@ class WholeMachine:
                 for operand in operands:
                     if np.may_share_memory(result, operand):
                         self._owned.pop(id(_memory(operand)), None)
-
-    def _run_body(self, body: Graph, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
-        inner = WholeMachine(self.read_source, self.arithmetic, {})
-        inner.values = dict(zip(body.inputs.values(), arrays, strict=True))
-        for op in body.ops:
-            inner.execute(op)
-        return [inner.read(tensor) for tensor in body.outputs.values()]
 
 
 def _memory(array: np.ndarray) -> np.ndarray:
