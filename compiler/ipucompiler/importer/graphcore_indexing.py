@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from ipucompiler.builder import Builder, Operand, resized
-from ipucompiler.formats import INDEX
+from ipucompiler.formats import BOOL, INDEX, is_float
 from ipucompiler.graph import Tensor
 from ipucompiler.importer.graphcore import graphcore
 from ipucompiler.importer.nodes import Node, as_onnx, checked_axis
@@ -150,8 +150,10 @@ def scatter_reduce(b: Builder, node: Node) -> Tensor:
 
     if initial or reduction not in ("max", "min"):
         return scatter(initial[0] if initial else b.full(shape, reduction == "mul", source.dtype), source, reduction)
-    # Starting each slot from one of its own updates leaves the untouched ones at zero.
-    return scatter(b.op("Detach", scatter(b.full(shape, 0, source.dtype), source, "none")), source, reduction)
+    bounds = (-np.inf, np.inf) if is_float(source.dtype) else (np.iinfo(source.dtype).min, np.iinfo(source.dtype).max)
+    extremes = scatter(b.full(shape, bounds[reduction == "min"], source.dtype), source, reduction)
+    is_named = scatter(b.full(shape, False, BOOL), b.full(source.shape, True, BOOL), "none")
+    return b.op("Where", is_named, extremes, 0)
 
 
 def _first(b: Builder, node: Node, x: Tensor, axis: int, count: int, largest: int) -> list[Tensor]:

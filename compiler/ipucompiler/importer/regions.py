@@ -1,7 +1,9 @@
 """Converters that pool regions of interest. The work depends on the regions' sizes, so its cost is estimated."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -58,6 +60,8 @@ class _AlignedRegions:
 
     def _taps(self, start: float, end: float, bins: int, size: int) -> tuple[np.ndarray, np.ndarray]:
         """Along one axis: the two pixels that each sample reads, and their weights, as [bin, sample x 2]."""
+        if not np.isfinite(end - start):
+            raise ValueError(f"a region runs from {start} to {end}")
         step = (end - start if self.is_half_pixel else max(end - start, 1)) / bins
         samples = self.samples or max(int(np.ceil(step)), 0)
         if samples > _MOST_SAMPLES:
@@ -68,16 +72,32 @@ class _AlignedRegions:
         weights = np.hstack([(1 - (at - low)) * is_near, (at - low) * is_near])
         return np.hstack([low, np.minimum(low + 1, size - 1)]), weights
 
-    def __call__(self, x: np.ndarray, regions: np.ndarray, images: np.ndarray) -> list[np.ndarray]:
-        result = np.zeros((len(regions), x.shape[1], *self.bins), x.dtype)
-        for pooled, region, index in zip(result, regions, images, strict=True):
+    def _samples(self, x: np.ndarray, regions: np.ndarray) -> Iterator[tuple[int, tuple[Any, ...], np.ndarray]]:
+        """For each region: the pixels of an image that it reads, and their weights, as [bin, tap, bin, tap]."""
+        for number, region in enumerate(regions):
             left, top, right, bottom = region * np.float32(self.scale) - np.float32(0.5 * self.is_half_pixel)
             rows, row_weights = self._taps(top, bottom, self.bins[0], x.shape[2])
             columns, column_weights = self._taps(left, right, self.bins[1], x.shape[3])
             if rows.size and columns.size:
-                terms = _image(x, index)[:, rows[..., None, None], columns]
-                terms = terms * np.multiply.outer(row_weights, column_weights).astype(np.float32)
-                pooled[:] = terms.max(axis=(2, 4)) if self.takes_largest else 4 * terms.mean(axis=(2, 4))
+                weights = np.multiply.outer(row_weights, column_weights).astype(np.float32)
+                yield number, (slice(None), rows[..., None, None], columns), weights
+
+    def __call__(self, x: np.ndarray, regions: np.ndarray, images: np.ndarray) -> list[np.ndarray]:
+        result = np.zeros((len(regions), x.shape[1], *self.bins), x.dtype)
+        for number, pixels, weights in self._samples(x, regions):
+            terms = _image(x, images[number])[pixels] * weights
+            result[number] = terms.max(axis=(2, 4)) if self.takes_largest else 4 * terms.mean(axis=(2, 4))
+        return [result]
+
+    def slope(self, gradient: np.ndarray, x: np.ndarray, regions: np.ndarray, images: np.ndarray) -> list[np.ndarray]:
+        result = np.zeros(x.shape, np.float32)
+        for number, pixels, weights in self._samples(x, regions):
+            shares = 4 / (weights.shape[1] * weights.shape[3])
+            if self.takes_largest:
+                terms = _image(x, images[number])[pixels] * weights
+                is_largest = terms == terms.max(axis=(2, 4), keepdims=True)
+                shares = is_largest / is_largest.sum(axis=(2, 4), keepdims=True)
+            np.add.at(_image(result, images[number]), pixels, gradient[number][:, :, None, :, None] * weights * shares)
         return [result]
 
 
@@ -90,4 +110,4 @@ def aligned_regions(b: Builder, node: Node) -> list[Tensor]:
     scale, samples = node.attr("spatial_scale", 1), node.attr("sampling_ratio", 0)
     pool = _AlignedRegions(bins, scale, samples, is_half_pixel, node.attr("mode") == "max")
     shape = (images.size, x.shape[1], *bins)
-    return opaque(b, pool, node.inputs, [(shape, x.dtype)], math.prod(shape) * (samples or 2) ** 2)
+    return opaque(b, pool, node.inputs, [(shape, x.dtype)], math.prod(shape) * (samples or 2) ** 2, pool.slope)

@@ -10,7 +10,7 @@ from ipucompiler.errors import Error
 from ipucompiler.formats import held_as, is_float, tile_bytes
 from ipucompiler.graph import Op, Tensor
 from ipucompiler.lowering import Lowering
-from ipucompiler.ops.registry import OpDefinition, Results, register
+from ipucompiler.ops.registry import OpDefinition, Results, no_gradient, register
 from ipucompiler.program import Placed
 from ipucompiler.tiles.layout import ceil_div
 
@@ -25,13 +25,15 @@ def opaque(
     inputs: Sequence[Tensor],
     results: Results,
     steps: int = 0,
+    slope: Callable[..., Sequence[np.ndarray]] | None = None,
 ) -> list[Tensor]:
     """`function` takes and gives arrays of the types that are declared here, and raises ValueError on bad values.
 
-    `steps` counts its work, where that is much more than one pass over the elements.
+    `steps` counts its work, where that is much more than one pass over the elements. `slope` takes the first
+    result's gradient and the inputs, and gives the first input's gradient. The other inputs then count as settings.
     """
-    takes = [x.dtype for x in inputs]
-    return b.append("Opaque", inputs, function=function, takes=takes, gives=results, steps=steps).outputs
+    attrs = {"function": function, "takes": [x.dtype for x in inputs], "gives": results, "steps": steps}
+    return b.append("Opaque", inputs, **attrs, slope=slope).outputs
 
 
 def lower_estimated(lowering: Lowering, op: Op, steps: float = 0) -> list[Placed]:
@@ -63,4 +65,15 @@ def _call(op: Op, *arrays: np.ndarray) -> tuple[np.ndarray, ...]:
     return tuple(np.asarray(x).astype(held_as(tensor.dtype)) for x, tensor in zip(results, op.outputs, strict=True))
 
 
-register("Opaque", OpDefinition(_infer, _call, lambda lowering, op: lower_estimated(lowering, op, op.attrs["steps"])))
+def _gradient(b: Builder, op: Op, gradient: Tensor, index: int) -> Tensor | None:
+    if not op.attrs["slope"]:
+        raise no_gradient(op)
+    like = [(op.inputs[0].shape, op.inputs[0].dtype)]
+    return None if index else opaque(b, op.attrs["slope"], [gradient, *op.inputs], like, op.attrs["steps"])[0]
+
+
+def _lower(lowering: Lowering, op: Op) -> list[Placed]:
+    return lower_estimated(lowering, op, op.attrs["steps"])
+
+
+register("Opaque", OpDefinition(_infer, _call, _lower, gradient=_gradient))

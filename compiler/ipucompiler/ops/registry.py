@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ipucompiler.errors import Error
 from ipucompiler.graph import Graph, Op, Shape, Tensor
 
 if TYPE_CHECKING:
@@ -77,6 +78,13 @@ def import_modules(package: str) -> None:
 
 def definition(op: Op) -> OpDefinition:
     return definitions()[op.type]
+
+
+def no_gradient(op: Op) -> Error:
+    return Error(
+        f"{op.origin} lies between the weights and the loss, and has no gradient."
+        " Freeze the weights before it, or replace the op."
+    )
 
 
 def like_input(op: Op) -> Results:

@@ -4,10 +4,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from ipucompiler.builder import Builder
-from ipucompiler.errors import Error
 from ipucompiler.formats import is_float
 from ipucompiler.graph import Graph, Kind, Op, Phase, Tensor
-from ipucompiler.ops.registry import definition
+from ipucompiler.ops.registry import definition, no_gradient
 from ipucompiler.passes.composites import expand_composites
 from ipucompiler.passes.dead_code import remove_dead_code
 
@@ -42,10 +41,7 @@ def _apply_rule(b: Builder, op: Op, incoming: list[Tensor | None], wanted: list[
     if rules.gradients:
         return rules.gradients(b, op, incoming, wanted)
     if not (rules.gradient and first) or any(others):
-        raise Error(
-            f"{op.origin} lies between the weights and the loss, and has no gradient."
-            " Freeze the weights before it, or replace the op."
-        )
+        raise no_gradient(op)
     return [rules.gradient(b, op, first, index) if is_wanted else None for index, is_wanted in enumerate(wanted)]
 
 
