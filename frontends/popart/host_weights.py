@@ -49,12 +49,13 @@ class HostWeights:
         variable = self._variables.tensors[self.state[name]]
         assert variable.load
         # Sharded state starts with one number throughout, so any shard can fill the whole.
-        return np.resize(variable.load(), self._whole_shape(variable.name)).astype(variable.host_dtype)
+        return np.resize(variable.load(), self.state_info(name).shape()).astype(variable.dtype)
 
-    def _whole_shape(self, variable: str) -> tuple[int, ...]:
-        training = self._executable.graph.training
-        state = training.states.get(variable) if training else None
-        return self._variables.tensors[state.weight if state else variable].shape
+    def state_info(self, name: str) -> TensorInfo:
+        """The host sees the whole of the state, however it is sharded."""
+        tensors, training = self._variables.tensors, self._executable.graph.training
+        state = training.states.get(self.state[name]) if training else None
+        return TensorInfo(tensors[self.state[name]].dtype, tensors[state.weight].shape if state else ())
 
     def read(self, name: str) -> np.ndarray:
         """What `readWeights` gives: the value, or for some variables that of every replica."""

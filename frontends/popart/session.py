@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import onnx
 
 from popart import initializers, model_files, replica_settings, session_model
 from popart.compiled_model import CompiledModel
@@ -28,7 +27,7 @@ from popart.saved_model import SavedModel
 from popart.session_weights import SessionWeights
 from popart.step_io import IStepIO
 from popart.system_checks import check_system
-from popart.tensor_info import InputShapeInfo, TensorInfo, numpy_type, onnx_type
+from popart.tensor_info import InputShapeInfo, TensorInfo, data_type_from_onnx, numpy_type, onnx_type
 
 if TYPE_CHECKING:
     import pva
@@ -111,11 +110,12 @@ class Session(SessionWeights):
     def _tensor_infos(self) -> dict[str, TensorInfo]:
         graph, stored = self._executable.graph, self._model.graph.initializer
         tensors = {x.name: x for op in graph.ops for x in (*op.inputs, *op.outputs)} | graph.inputs
-        tensors |= {name: graph.variables[variable] for name, variable in self._host.state.items()}
-        tensors |= {name: graph.outputs[source] for name, source in self._compiled.anchor_sources.items()}
-        infos = {x.name: TensorInfo(onnx.helper.tensor_dtype_to_np_dtype(x.data_type), x.dims) for x in stored}
+        infos = {name: TensorInfo(tensor.dtype, tensor.shape) for name, tensor in tensors.items()}
+        infos |= {x.name: TensorInfo(data_type_from_onnx(x.data_type), x.dims) for x in stored}
+        infos |= {name: self._host.state_info(name) for name in self._host.state}
         infos |= {name: TensorInfo(value) for name, value in self._host_anchors().items()}
-        infos |= {name: TensorInfo(tensor.dtype, tensor.shape) for name, tensor in tensors.items()}
+        for name, source in self._compiled.anchor_sources.items():
+            infos[name] = TensorInfo(graph.outputs[source].dtype, graph.outputs[source].shape)
         for name in session_model.int32_indices(self._model.graph) & infos.keys():
             if infos[name].dataType() is DataType.INT64:
                 infos[name] = TensorInfo(DataType.INT32, infos[name].shape())

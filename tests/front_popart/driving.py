@@ -22,13 +22,16 @@ def options_with(**values):
     return options
 
 
-def new_session(builder, anchors, batches=1, device=None, patterns=None, **options):
-    return popart.InferenceSession(
+def new_session(builder, anchors, batches=1, device=None, patterns=None, loss=None, optimizer=None, **options):
+    """With a `loss`, a TrainingSession."""
+    training = {"loss": loss, "optimizer": optimizer or popart.ConstSGD(0.1)} if loss else {}
+    return (popart.TrainingSession if loss else popart.InferenceSession)(
         fnModel=builder.getModelProto(),
         dataFlow=popart.DataFlow(batches, anchors),
         deviceInfo=device or model_device(),
         patterns=patterns,
         userOptions=options_with(**options),
+        **training,
     )
 
 
@@ -43,6 +46,13 @@ def step(session, inputs):
     anchors = session.initAnchorArrays()
     session.run(popart.PyStepIO(inputs, anchors))
     return anchors
+
+
+def read_weights(session, names):
+    arrays = {x: np.empty(session.getInfo(x).shape(), session.getInfo(x).data_type_lcase()) for x in names}
+    session.weightsToHost()
+    session.readWeights(popart.PyWeightsIO(arrays))
+    return arrays
 
 
 def build(make, *arrays, opset=10):
