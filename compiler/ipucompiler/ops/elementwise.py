@@ -57,6 +57,8 @@ def elementwise(
         return [(np.broadcast_shapes(*(x.shape for x in op.inputs)), op.attrs.get("to", result or typed.dtype))]
 
     def kernel(op: Op, *arrays: np.ndarray) -> np.ndarray:
+        if function in (np.subtract, np.negative, np.sign) and arrays[0].dtype == bool:
+            arrays = (arrays[0].astype(np.int8), *arrays[1:])  # NumPy has none of these for booleans.
         return function(*arrays, **op.attrs)
 
     def gradient(builder: Builder, op: Op, incoming: Tensor, index: int) -> Tensor | None:

@@ -58,7 +58,7 @@ class WholeMachine:
         if op.in_place is None or self.arithmetic.checks or not (ufunc := definition(op).ufunc):
             return None
         target, dtype = operands[op.in_place], op.output.dtype
-        if id(_memory(target)) not in self._owned or any(x.dtype != dtype for x in op.inputs):
+        if dtype.kind != "f" or id(_memory(target)) not in self._owned or any(x.dtype != dtype for x in op.inputs):
             return None
         return [self.arithmetic.settle(ufunc(*operands, out=target), dtype, overwrite=True)]
 
