@@ -1,18 +1,23 @@
 """Works out at compile time, and only when asked, the values that are known before a run."""
 
+from collections import ChainMap
 from collections.abc import Callable, Container, Iterator
 from functools import partial
-from weakref import WeakSet
+from weakref import WeakKeyDictionary, WeakSet
 
 import numpy as np
 
-from ipucompiler import host_memory
+from ipucompiler import host_memory, limits
 from ipucompiler.arithmetic import NEAREST
 from ipucompiler.graph import Kind, Op, Tensor
 from ipucompiler.kernels import apply
 
 _VARYING: WeakSet[Tensor] = WeakSet()
-"""Tensors found to depend on the run. Without this, each question about a deep graph would walk all of it."""
+_SETTLED: WeakKeyDictionary[Tensor, np.ndarray] = WeakKeyDictionary()
+"""Tensors found to depend on the run, and the shapes and counters that were worked out.
+
+Without these, each question about a deep graph would walk all of it.
+"""
 
 
 def sources(tensor: Tensor) -> list[Tensor]:
@@ -28,7 +33,7 @@ def is_constant(tensor: Tensor) -> bool:
             _VARYING.update(path)
             return False
         inputs = current.producer.inputs if current.producer and current.kind is not Kind.CONSTANT else ()
-        if source := next((x for x in inputs if x not in seen), None):
+        if source := next((x for x in inputs if x not in seen and x not in _SETTLED), None):
             seen.add(source)
             path.append(source)
         else:
@@ -49,7 +54,7 @@ def evaluate(
     tensor: Tensor, read: Callable[[Tensor], np.ndarray] | None = None, known: dict[Tensor, np.ndarray] | None = None
 ) -> np.ndarray:
     """Compute a tensor on the host. `read` gives the sources that are not constants; `known` keeps work for reuse."""
-    values = {} if known is None else known
+    values = ChainMap({} if known is None else known, _SETTLED)
     ancestry = list(_ancestry(tensor, values))
     leaves, ops = [x for x in ancestry if isinstance(x, Tensor)], [op for op in ancestry if isinstance(op, Op)]
     host_memory.require([*leaves, *(result for op in ops for result in op.outputs)], f"computing {tensor.name!r}")
@@ -62,6 +67,8 @@ def evaluate(
     with np.errstate(all="ignore"):
         for op in ops:
             values.update(zip(op.outputs, apply(op, [values[x] for x in op.inputs], NEAREST), strict=True))
+    if not read and tensor.dtype.kind in "biu" and tensor.size <= limits.TENSOR_RANK:
+        _SETTLED[tensor] = values[tensor]
     return values[tensor]
 
 

@@ -21,6 +21,7 @@ from ipucompiler.program import Program
 from ipucompiler.target import Device
 from ipucompiler.validation import validate
 from ipusim import models
+from ipusim.garbage import collector_paused
 from ipusim.profile import Profile
 from ipusim.profiler import profile_program
 from ipusim.values.feeds import micro_batches
@@ -64,6 +65,7 @@ class Executable:
         except NeedsValues as waiting:
             self._waiting = str(waiting)
 
+    @collector_paused()
     def _compile(self, importer: Importer) -> Runner:
         """Variables and the random state carry over from the program before."""
         runner = Runner(compile_graph(importer.run(), self.device, self.options))

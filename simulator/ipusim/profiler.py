@@ -12,6 +12,7 @@ from ipucompiler.program import Exchange, Phase, Program, Step, Use, phases, wal
 from ipucompiler.target import Device
 from ipusim.engine.simulation import simulate
 from ipusim.engine.timeline import ACTIVITIES, Timing
+from ipusim.garbage import collector_paused
 from ipusim.profile import SCHEMA_VERSION, Profile
 from ipusim.system_profile import system_notes, system_profile
 
@@ -20,6 +21,7 @@ _LARGEST_SHOWN = 8
 RowKey = tuple[ir.Origin, ir.Phase, int]
 
 
+@collector_paused()
 def profile_program(program: Program, model_name: str) -> Profile:
     device, options, timing = program.device, program.options, simulate(program)
     seconds = timing.total_cycles / device.clock_hz

@@ -32,10 +32,8 @@ def test_convolve_matches_brute_force(seed, monkeypatch):
 
     for _ in range(80):
         windows = [
-            Window(
-                *rng.integers(1, (9, 7, 5)).tolist(), draw(1, 1, 1, 2, 3), draw(1, 1, 2), draw(-1, 0, 0, 2), dilation
-            )
-            for dilation in rng.choice([1, 1, 1, 1, 2, 3, 4], draw(1, 2, 2, 3)).tolist()
+            Window(*rng.integers(1, (9, 7, 5)).tolist(), draw(1, 1, 1, 2, 3), draw(1, 1, 2), draw(-1, 0, 0, 2), spread)
+            for spread in rng.choice([1, 1, 1, 1, 2, 3, 4], draw(1, 2, 2, 3)).tolist()
         ]
         groups, channels = draw(1, 2, 5), draw(1, 3)
         x = rng.standard_normal((draw(1, 3), groups * channels, *(v.inputs for v in windows)))

@@ -26,9 +26,10 @@ def rewrite(graph: Graph, rule: Rule) -> None:
         if results is None:
             graph.ops[first_new:] = [op]
             continue
+        added = set(graph.ops[first_new:])
         for old, new in zip(op.outputs, [results] if isinstance(results, Tensor) else results, strict=True):
             assert (old.shape, old.dtype) == (new.shape, new.dtype), f"a rule changed the type of {old.name}"
-            if new.producer in graph.ops[first_new:]:
+            if new.producer in added:
                 new.name = old.name
             elif old in anchored:
                 new = builder.op("Identity", new)

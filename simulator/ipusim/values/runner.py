@@ -1,7 +1,7 @@
 """The loops of a run: micro-batches, replicas and weight updates."""
 
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import product
 from typing import Any
 
@@ -75,7 +75,7 @@ class Runner:
         readers: dict[Kind, ReadSource] = {
             Kind.CONSTANT: self._constant,
             Kind.VARIABLE: lambda x: (assigned.get(x.name) or self.variables.current(x.name))[replica],
-            Kind.STREAM: lambda x: from_host(fed[x.name][replica], x.dtype),
+            Kind.STREAM: cache(lambda x: from_host(fed[x.name][replica], x.dtype)),
             Kind.SEED: lambda x: seed,
         }
         # Replicas round alike, or their weights would drift apart.
