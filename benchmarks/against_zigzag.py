@@ -16,11 +16,11 @@ print(time.perf_counter() - start)
 
 
 def main() -> None:
+    peer = time_zigzag()
     runs = [measure(sys.executable, "-m", "ipusim", "run", RESNET50) for _ in range(7)]
     whole = statistics.median(run.seconds for run in runs)
     cold = statistics.median(float(measure(sys.executable, "-c", _COLD_PROFILE, RESNET50).out) for _ in range(7))
     help_seconds = statistics.median(measure(sys.executable, "-m", "ipusim", "--help").seconds for _ in range(7))
-    peer = time_zigzag()
     print(
         f"whole process: {whole:.2f} s against {peer.whole_process:.0f} s, {peer.whole_process / whole:.0f}x (goal 50x)"
     )

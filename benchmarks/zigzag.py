@@ -9,8 +9,10 @@ from typing import NamedTuple
 
 import onnx
 
+from ipusim.models import to_onnx
+
 VENV = Path(__file__).parents[1] / ".venv" / "zigzag"
-RESNET50 = Path(onnx.__file__).parent / "backend/test/data/light/light_resnet50.onnx"
+RESNET50 = VENV / "resnet50.onnx"
 
 _SCRIPT = """
 import pathlib, sys, time, zigzag
@@ -27,14 +29,24 @@ class Seconds(NamedTuple):
     in_process: float
 
 
-def time_zigzag(model: Path = RESNET50) -> Seconds:
-    """One run on its bundled `tpu_like` hardware and mapping."""
+def with_batch_of_one(model: onnx.ModelProto) -> onnx.ModelProto:
+    for declared in (*model.graph.input, *model.graph.output):
+        declared.type.tensor_type.shape.dim[0].dim_value = 1
+    return model
+
+
+def time_zigzag() -> Seconds:
+    """One run on RESNET50, with its bundled `tpu_like` hardware and mapping."""
     python = VENV / "bin" / "python"
     if not (VENV / "ready").exists():
         subprocess.run([sys.executable, "-m", "venv", VENV], check=True)
         subprocess.run([python, "-m", "pip", "install", "--quiet", "zigzag-dse"], check=True)
         (VENV / "ready").touch()
+    # ZigZag reads each layer's shape from the file.
+    onnx.save(onnx.shape_inference.infer_shapes(with_batch_of_one(to_onnx("resnet50"))), RESNET50)
     with tempfile.TemporaryDirectory() as scratch:
         start = time.perf_counter()
-        done = subprocess.run([python, "-c", _SCRIPT, model], cwd=scratch, capture_output=True, text=True, check=True)
+        done = subprocess.run(
+            [python, "-c", _SCRIPT, RESNET50], cwd=scratch, capture_output=True, text=True, check=True
+        )
         return Seconds(time.perf_counter() - start, float(done.stdout.split()[-1]))
