@@ -15,7 +15,8 @@ from poptorch.errors import not_supported
 _LOSSES = {getattr(F, name) for name in dir(F) if name.endswith("_loss")} | functions_named(
     "cross_entropy binary_cross_entropy binary_cross_entropy_with_logits kl_div"
 )
-_DETACHING = {torch.Tensor.data.__get__, *functions_named("detach")}  # type: ignore[attr-defined]
+_SMALLEST_VARIANCE = 1e-12
+"""Where torch cuts off the gradient of a binary cross entropy."""
 
 
 class GradientSemantics(TorchFunctionMode):
@@ -23,20 +24,19 @@ class GradientSemantics(TorchFunctionMode):
         super().__init__()
         self._trace = trace
         self._has_warned = False
+        self._replacements: dict[Any, Callable[..., Any]] = {
+            torch.Tensor.data.__get__: self._detached,  # type: ignore[attr-defined]
+            **dict.fromkeys(functions_named("detach"), self._detached),
+            **dict.fromkeys(functions_named("detach_"), self._detach_in_place),
+            F.embedding: self._embedding,
+            F.binary_cross_entropy: self._binary_cross_entropy,
+        }
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
-        kwargs = kwargs or {}
         self._follow_grad_mode()
-        if func in _DETACHING:
-            return self._detached(args[0])
-        if func in (torch.detach_, torch.Tensor.detach_):
-            with self._trace.changed(has_gradient=False):
-                return args[0].copy_(args[0].clone())
-        if func is F.embedding:
-            return self._embedding(*args, **kwargs)
-        result = func(*args, **kwargs)
+        result = self._replacements.get(func, func)(*args, **(kwargs or {}))
         return marked_as_loss(result) if func in _LOSSES else result
 
     def _follow_grad_mode(self) -> None:
@@ -44,15 +44,37 @@ class GradientSemantics(TorchFunctionMode):
         is_in_function = not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
         if is_in_function and not self._has_warned:
             self._has_warned = True
-            logger.warning(
-                "As on hardware, an autograd.Function's own backward is unused: its forward is differentiated."
-            )
+            logger.warning("As on hardware, an autograd.Function's forward is differentiated: its backward is unused.")
         if (has_gradient := torch.is_grad_enabled() or is_in_function) != self._trace.context.has_gradient:
             self._trace.change(has_gradient=has_gradient)
 
     def _detached(self, tensor: torch.Tensor) -> torch.Tensor:
         with self._trace.changed(has_gradient=False):
             return torch.ops.aten.alias(tensor)
+
+    def _detach_in_place(self, tensor: torch.Tensor) -> torch.Tensor:
+        with self._trace.changed(has_gradient=False):
+            return tensor.copy_(tensor.clone())
+
+    def _binary_cross_entropy(
+        self,
+        chances: torch.Tensor,
+        target: torch.Tensor,
+        weight: torch.Tensor | None = None,
+        size_average: bool | None = None,
+        reduce: bool | None = None,
+        reduction: str = "mean",
+    ) -> torch.Tensor:
+        """The logarithms' gradients are not finite at 0 and 1, so torch's own formula enters as the slope of a zero."""
+        if (size_average, reduce) != (None, None):
+            reduction = torch.nn._reduction.legacy_get_string(size_average, reduce)
+        wide = chances.float()
+        fixed = self._detached(wide)
+        slope = (fixed - target) / (fixed * (1 - fixed)).clamp_min(_SMALLEST_VARIANCE)
+        losses = F.binary_cross_entropy(fixed, target.float(), reduction="none") + (wide - fixed) * slope
+        losses = losses if weight is None else losses * weight
+        reduced = {"mean": torch.mean, "sum": torch.sum, "none": torch.clone}[reduction](losses)
+        return reduced.to(torch.promote_types(chances.dtype, target.dtype))
 
     def _embedding(
         self, indices: torch.Tensor, weight: torch.Tensor, padding_idx: int | None = None, **settings: Any

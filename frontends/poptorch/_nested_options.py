@@ -87,9 +87,7 @@ class _DistributedOptions(OptionGroup):
         super().__init__()
         self.setEnvVarNames("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK")
 
-    @modelled(
-        "A DataLoader serves this process's share of the data. Each process simulates its own device, so training is refused."
-    )
+    @modelled("A DataLoader serves this process's share of the data. Training in several processes is refused.")
     def configureProcessId(self, process_id: int, num_processes: int) -> Self:
         whole_number("num_processes", num_processes)
         whole_number("process_id", process_id, least=0)

@@ -214,7 +214,7 @@ class PoplarExecutor(Timing):
     # Files
 
     def save(self, filename: _archive.FileName, export_model: bool = True, save_rng_state: bool = True) -> None:
-        """With `export_model`, the file holds the device's weights and the optimiser, and `poptorch.load` can run it."""
+        """With `export_model`, the file holds the weights and the optimiser, and `poptorch.load` can run it."""
         program = self._program
         archive = _archive.Archive(program.captured, self._options, self.rng_state if save_rng_state else None)
         if export_model:

@@ -82,9 +82,7 @@ class Options(OptionGroup):
         checked("outputMode", output_mode, OutputMode)
         return self._store(output_mode=output_mode, output_return_period=_period(output_mode, output_return_period))
 
-    @modelled(
-        "Returns an inner tensor, a gradient or an updated weight too, for `getAnchoredTensor`. `getTensorNames` lists the names."
-    )
+    @modelled("Returns a tensor or gradient too, for `getAnchoredTensor`. `getTensorNames` lists the names.")
     def anchorTensor(
         self, short_name: str, long_name: str, output_mode: OutputMode | None = None, output_return_period: int = 1
     ) -> Self:

@@ -122,7 +122,7 @@ def test_loop_that_changes_outer_tensors_is_unrolled():
         (lambda x: poptorch.cond(x[0] > 0, torch.sum, [x], torch.sin, [x]), "alike"),
         (lambda x: poptorch.cond(x[0] > 0, lambda: x.add_(1), [], lambda: x, []), "changes a tensor from outside"),
         (lambda x: poptorch.dynamic_slice(x, 0, x[0], 3), "Size 3 does not fit"),
-        (lambda x: poptorch.set_overlap_for_input(x, poptorch.OverlapMode.OverlapAccumulationLoop), "I/O tiles"),
+        (lambda x: poptorch.set_overlap_for_input(x, poptorch.OverlapMode.OverlapAccumulationLoop), "ShardedExecution"),
     ],
 )
 def test_misuse(function, message):
@@ -168,7 +168,7 @@ def test_blocks_are_recorded(tmp_path, monkeypatch):
 def test_stages_choose_the_ipu():
     model = nn.Sequential(poptorch.BeginBlock(nn.Tanh(), "a"), poptorch.BeginBlock(nn.ReLU(), "b"))
     strategy = poptorch.PipelinedExecution("a", poptorch.Stage("b"))
-    with pytest.raises(poptorch.Error, match="BeginBlock on IPU 1 is not supported"):
+    with pytest.raises(poptorch.Error, match=r"pipeline stages \(2\)"):
         compiled(model, torch.ones(2), options=poptorch.Options().setExecutionStrategy(strategy))
     strategy.stage("b").ipu(0)
     compiled(model, torch.ones(2), options=poptorch.Options().setExecutionStrategy(strategy))

@@ -1,4 +1,4 @@
-"""Options, and the names that need several IPUs or training."""
+"""Options."""
 
 import copy
 import json
@@ -22,7 +22,7 @@ def test_used_options_freeze_and_their_copies_do_not():
     executor = poptorch.inferenceModel(nn.ReLU(), options)
     assert options.defaultOutputMode()
     assert executor.options.output_mode == poptorch.OutputMode.All
-    assert poptorch.trainingModel(nn.ReLU(), options).options.output_mode == poptorch.OutputMode.Final
+    assert poptorch.trainingModel(nn.PReLU(), options).options.output_mode == poptorch.OutputMode.Final
     for change in (lambda o: o.randomSeed(1), lambda o: o.Precision.enableStochasticRounding(True)):
         for frozen in (options, executor.options):
             with pytest.raises(poptorch.Error, match="frozen"):
@@ -45,16 +45,7 @@ def test_used_options_freeze_and_their_copies_do_not():
         (lambda o: o._Popart.set("colour", 1), "Unknown PopART option 'colour'"),
         (lambda o: o._Popart.setPatterns({"Colour": True}), "Colour"),
         (lambda o: o.Training.gradientAccumulation(2), "gradientAccumulation"),
-        (lambda o: o.replicationFactor(2), "Options.replicationFactor is not supported"),
-        (lambda o: o.TensorLocations.numIOTiles(32), "TensorLocations.numIOTiles is not supported"),
-        (
-            lambda o: o.TensorLocations.setWeightLocation(poptorch.TensorLocationSettings().useOnChipStorage(False)),
-            "setWeightLocation is not supported",
-        ),
-        (
-            lambda o: o.setExecutionStrategy(poptorch.SerialPhasedExecution(poptorch.Phase("a").ipus(0), ["b"])),
-            "SerialPhasedExecution is not supported",
-        ),
+        (lambda o: o._Popart.set("customCodelets", ["a.cpp"]), "customCodelets.* is not supported"),
     ],
 )
 def test_bad_and_refused_options_are_named(change, message):
@@ -86,17 +77,3 @@ def test_bad_line_in_a_file_changes_nothing(tmp_path, line):
     with pytest.raises(poptorch.options.ConfigFileError, match=r"at line 2 of a.conf"):
         options.loadFromFile(path)
     assert options.device_iterations == 1
-
-
-@pytest.mark.parametrize("name", ["SGD", "Adam", "AdamW", "RMSprop", "LAMB"])
-def test_optimisers_exist_and_training_is_refused(name):
-    model = nn.Linear(2, 2)
-    optimizer = copy.deepcopy(getattr(poptorch.optim, name)(model.parameters(), lr=0.5, loss_scaling=8.0))
-    assert (optimizer.param_groups[0]["lr"], optimizer.loss_scaling, optimizer.accum_type) == (0.5, 8, torch.float32)
-    assert optimizer.variable_attrs.isConstant("weight_decay")
-    optimizer.variable_attrs.markAsVariable("weight_decay")
-    assert not any(map(optimizer.variable_attrs.isConstant, ("lr", "weight_decay")))
-    with pytest.raises(poptorch.Error, match="trainingModel is not supported"):
-        poptorch.trainingModel(model, optimizer=optimizer)(torch.ones(2))
-    with pytest.raises(poptorch.Error, match="setOptimizer is not supported"):
-        poptorch.inferenceModel(model).setOptimizer(optimizer)

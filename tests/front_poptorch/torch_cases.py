@@ -10,6 +10,8 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
+import poptorch
+
 FAMILIES = {
     "unary": """
         x.abs(); u.acos(); (p + 1).acosh(); u.asin(); x.asinh(); x.atan(); u.atanh(); x.ceil(); x.cos(); x.cosh()
@@ -165,8 +167,12 @@ FAMILIES = {
 }
 
 
+def split(lines):
+    return [text.strip() for line in lines.strip().splitlines() for text in line.split(";")]
+
+
 def expressions(family):
-    return [text.strip() for line in FAMILIES[family].strip().splitlines() for text in line.split(";")]
+    return split(FAMILIES[family])
 
 
 def make_inputs():
@@ -214,7 +220,13 @@ class Cases(nn.Module):
         return ast.unparse(tree)
 
     def forward(self, **inputs):
-        names = inputs | {"torch": torch, "F": nn.functional, "assign": assign, "layers": self.layers}
+        names = inputs | {
+            "torch": torch,
+            "F": nn.functional,
+            "poptorch": poptorch,
+            "assign": assign,
+            "layers": self.layers,
+        }
         return {text: tree_leaves(eval(code, names)) for text, code in self.code.items()}
 
 

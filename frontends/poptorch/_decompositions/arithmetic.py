@@ -55,6 +55,27 @@ def fmin(x: Tensor, y: Tensor) -> Tensor:
     return torch.where((x < y) | (y != y), x, y)
 
 
+# torch's forms of the next three have the right values, but gradients that are NaN at zero or for large inputs.
+
+
+@decomposes(aten.logaddexp.default)
+def logaddexp(x: Tensor, y: Tensor) -> Tensor:
+    distance = torch.where(x == y, 0, x - y).abs()
+    return torch.maximum(x, y) + (-distance).exp().log1p()
+
+
+@decomposes(aten.sinc.default)
+def sinc(x: Tensor) -> Tensor:
+    angle = math.pi * torch.where(x == 0, 1.0, x)
+    return torch.where(x == 0, 1.0, angle.sin() / angle)
+
+
+@decomposes(aten.std.correction)
+def std(x: Tensor, dim: Any = None, correction: float | None = None, keepdim: bool = False) -> Tensor:
+    variance = aten.var.correction(x, dim, correction=correction, keepdim=keepdim)
+    return torch.where(variance == 0, 0, torch.where(variance == 0, 1, variance).sqrt())
+
+
 @decomposes(aten.cumprod.default)
 def cumprod(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
     """A scan in which each round doubles the reach."""

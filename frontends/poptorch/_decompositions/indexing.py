@@ -1,5 +1,6 @@
 """Views, copies, gathers and scatters."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -147,15 +148,20 @@ def scatter_reduce(
         return scatter_reduce(x.view(1), 0, index.view(-1), source.view(-1), reduce, include_self).view(())
     source = _used_part(source, index)
     if not include_self:
-        # Any one of the sources is neutral to a maximum or a minimum.
-        neutral = source if reduce in ("amax", "amin") else torch.full_like(source, reduce == "prod")
-        x = x.scatter(dim, index, neutral)
+        x = x.scatter(dim, index, torch.full_like(source, _neutral(reduce, x.dtype)))
     reduction = {"sum": "add", "mean": "add", "prod": "mul", "amax": "max", "amin": "min"}[reduce]
     result = emit("", "ScatterElements", [x, index, source], [x], {"axis": dim, "reduction": reduction})[0]
     if reduce != "mean":
         return result
     counts = scatter_reduce(torch.ones_like(x), dim, index, torch.ones_like(source), "sum", include_self)
     return result.div(counts, rounding_mode=None if x.is_floating_point() else "floor")
+
+
+def _neutral(reduce: str, dtype: torch.dtype) -> float:
+    if reduce not in ("amax", "amin") or dtype == torch.bool:
+        return reduce in ("prod", "amin")
+    low, high = (-math.inf, math.inf) if dtype.is_floating_point else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+    return low if reduce == "amax" else high
 
 
 @decomposes(aten.index_reduce.default)

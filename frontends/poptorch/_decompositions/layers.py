@@ -83,6 +83,13 @@ def dropout(x: Tensor, p: float, train: bool) -> Tensor:
     return aten.native_dropout(x, p, True)[0] if train and p else x
 
 
+@decomposes(aten.softplus.default)
+def softplus(x: Tensor, beta: float = 1, threshold: float = 20) -> Tensor:
+    """The side that is not taken stays finite, or its gradient would be zero times infinity."""
+    scaled = x.float() * beta
+    return torch.where(scaled > threshold, x, (scaled.clamp_max(threshold).exp().log1p() / beta).to(x.dtype))
+
+
 @decomposes(aten.rrelu_with_noise_functional.default)
 def rrelu(
     x: Tensor, noise: Tensor, lower: float = 1 / 8, upper: float = 1 / 3, training: bool = False, generator: Any = None
