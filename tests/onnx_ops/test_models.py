@@ -80,6 +80,37 @@ def test_an_index_out_of_range_is_an_error(op_type):
         ipusim.compile(net.model(), "tiny").run(net.feeds)
 
 
+@pytest.mark.parametrize(
+    ("node", "message"),
+    [
+        ("ReduceSum<keepdims = 2>(x)", "'keepdims' should be 0 or 1, and not 2"),
+        ('Softmax<axis = "last">(x)', "'axis' should be of type int, and not string"),
+        ("ReduceMax(x, x)", "'axes' should hold integers"),
+        ('MaxPool<kernel_shape = [2], auto_pad = "SAME">(x)', "auto_pad is 'SAME'"),
+        ("MaxPool<kernel_shape = [2], pads = [0, 99999999999]>(x)", "past the limit"),
+        ("ReverseSequence<batch_axis = 0, time_axis = 0>(x, n)", "are the same"),
+    ],
+)
+def test_a_node_that_has_no_one_meaning_is_refused(node, message):
+    model = parser.parse_model(f"{HEADER} g (float[2,3,4] x, int64[2] n) => (float y) {{ y = {node} }}")
+    with pytest.raises(ipusim.Error, match=f"node 'y'.*{message}"):
+        ipusim.compile(model, "tiny")
+
+
+def test_a_name_that_is_not_text_is_refused():
+    net = Net()
+    net.op("Relu", net.input(2), name="cafe")
+    with pytest.raises(ipusim.Error, match="not UTF-8"):
+        ipusim.compile(net.model().SerializeToString().replace(b"cafe", b"caf\xe9"), "tiny")
+
+
+def test_integers_go_through_a_chain_of_float_ops():
+    net = Net()
+    net.op("Sqrt", net.op("Abs", net.feed(np.int32([-4, 9]))))
+    [roots] = ipusim.compile(net.model(), "tiny").run(net.feeds).values()
+    assert roots.tolist() == [2, 3]
+
+
 def test_sparse_initialisers():
     net = Net()
     model = net.model(net.op("Add", net.input(2, 3), "sparse"))

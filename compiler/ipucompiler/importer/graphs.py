@@ -13,7 +13,7 @@ from ipucompiler.builder import Builder
 from ipucompiler.errors import Error, suggest
 from ipucompiler.formats import held_as
 from ipucompiler.graph import Graph, Kind, Origin, Tensor
-from ipucompiler.importer import schemas, structure
+from ipucompiler.importer import schemas, signatures, structure
 from ipucompiler.importer.inputs import input_shapes
 from ipucompiler.importer.model_files import Model, dtype_of
 from ipucompiler.importer.nodes import TAKE_LISTS, Node, Scope, TensorList, converters, domain_of
@@ -21,7 +21,8 @@ from ipucompiler.importer.specialisation import NeedsValues, Sample, Specialiser
 from ipucompiler.importer.support import check_supported, opsets_of
 from ipucompiler.importer.training import mark_for_training, prepare_training
 from ipucompiler.options import Options, check_proportion
-from ipucompiler.training.marks import GRADIENT_PREFIX
+from ipucompiler.sharding.annotations import EXECUTION_PHASE, STAGE
+from ipucompiler.training.marks import GRADIENT_PREFIX, TRAINING_OUTPUTS
 
 _DEEPEST_CALL = 48
 
@@ -43,6 +44,8 @@ class Importer:
         self.specialiser = Specialiser(self.graph, sample)
         self._functions = {(domain_of(f.domain), f.name, f.overload): f for f in model.proto.functions}
         self._callers: list[Origin] = []
+        self._inherited: Mapping[str, Any] = {}
+        """The annotations of the node whose subgraph is being converted."""
         self._nodes_converted = 0
 
     def run(self) -> Graph:
@@ -64,7 +67,7 @@ class Importer:
         self.graph.outputs = {
             name: _named(scope, name, "tensor")
             for name in names
-            if name in scope or not name.startswith(GRADIENT_PREFIX)
+            if name in scope or not name.startswith(TRAINING_OUTPUTS if self.graph.training else GRADIENT_PREFIX)
         }
         for name in (name for name, output in self.graph.outputs.items() if isinstance(output, TensorList)):
             raise Error(f"output {name!r} is a sequence or an optional, and only tensors can be streamed to the host.")
@@ -79,6 +82,8 @@ class Importer:
         for name in dict.fromkeys((*options.variables, *options.updates)):
             graph.variables[name] = _named(scope, name, "initialiser")
             graph.variables[name].kind = Kind.VARIABLE
+        for name in options.off_chip or ():
+            _named(scope, name, "initialiser").off_chip = True
         streams = [declared for declared in proto.input if declared.name not in scope]
         for declared, shape in zip(streams, input_shapes(streams, options, self.model.default_dims), strict=True):
             dtype = dtype_of(declared.type.tensor_type.elem_type, f"input {declared.name!r}")
@@ -127,8 +132,11 @@ class Importer:
         if len(parameters) != len(arguments):
             raise ValueError(f"its subgraph takes {len(parameters)} inputs, and is given {len(arguments)}")
         scope = ChainMap(dict(zip(parameters, arguments, strict=True)), own, outer)
-        self.convert_nodes(proto.node, scope)
-        self.builder.origin = origin
+        inherited, self._inherited = self._inherited, origin.annotations
+        try:
+            self.convert_nodes(proto.node, scope)
+        finally:
+            self.builder.origin, self._inherited = origin, inherited
         return [scope[value.name] for value in proto.output]
 
     # Nodes
@@ -177,7 +185,7 @@ class Importer:
             return self._call(function, node, node.proto.attribute)
         if node.type not in TAKE_LISTS and any(isinstance(x, TensorList) for x in node.inputs):
             raise ValueError("it is given a sequence or an optional where it takes a tensor")
-        schemas.check_input_count(node)
+        signatures.check(node)
         if own:
             results = own(b, node)
             return [results] if isinstance(results, Tensor) else results
@@ -205,7 +213,9 @@ class Importer:
         return [scope.get(name) for name in function.output]
 
     def _origin(self, name: str, node: Node) -> Origin:
-        marks = {key: value for key, value in node.attrs.items() if key.startswith("__")}
+        marks = {**self._inherited, **{key: value for key, value in node.attrs.items() if key.startswith("__")}}
+        # A subgraph may be called in several stages or phases, so there the caller has the last word.
+        marks |= {key: value for key, value in self._inherited.items() if key in (STAGE, EXECUTION_PHASE)}
         origin = self._callers[-1] if self._callers else Origin(name, node.type)
         if not marks:
             return origin

@@ -187,7 +187,9 @@ def hardmax(b: Builder, node: Node) -> Tensor:
 @converter("ReverseSequence")
 def reverse_sequences(b: Builder, node: Node) -> Tensor:
     (x, lengths), time_axis = node.inputs, checked_axis(node.attr("time_axis", 0), 2)
-    lengths = b.reshape(b.cast(lengths, INDEX), resized((1,) * x.rank, node.attr("batch_axis", 1), lengths.size))
+    if checked_axis(node.attr("batch_axis", 1), 2) == time_axis:
+        raise ValueError("its batch_axis and time_axis are the same")
+    lengths = b.reshape(b.cast(lengths, INDEX), resized((1,) * x.rank, 1 - time_axis, lengths.size))
     times = positions_along(b, x, time_axis)
     sources = b.op("Where", b.op("Less", times, lengths), b.sub(b.sub(lengths, 1), times), times)
     return b.op("TakeAlong", x, sources, axis=time_axis)

@@ -12,6 +12,7 @@ from onnx.external_data_helper import ExternalDataInfo, uses_external_data
 
 from ipucompiler.errors import Error
 from ipucompiler.formats import held_as
+from ipucompiler.importer import structure
 
 ModelSource = str | PathLike[str] | bytes | onnx.ModelProto
 
@@ -45,8 +46,11 @@ class Model:
         return load
 
     def _external_path(self, stored: onnx.TensorProto) -> Path:
-        location = ExternalDataInfo(stored).location
-        path = (self.folder / location).resolve()
+        try:
+            location = ExternalDataInfo(stored).location
+            path = (self.folder / location).resolve()
+        except (OSError, ValueError, RuntimeError) as failure:
+            raise Error(f"{self.name}: cannot find the external data of {stored.name!r}: {failure}") from None
         # In a model hub's cache, the model and its data are both links into one other folder.
         folders = [self.folder.resolve(), *([self.file.resolve().parent] if self.file else [])]
         if ".." in Path(location).parts or Path(location).is_absolute():
@@ -88,6 +92,9 @@ def open_model(source: ModelSource) -> Model:
             raise Error(f"cannot read the model {path}: {getattr(failure, 'strerror', failure)}.") from None
     else:
         raise Error(f"a model is a path, bytes, an onnx.ModelProto or a built-in name, not a {type(source).__name__}.")
+    # Protobuf hands out bytes for a string that it cannot decode.
+    for damaged in (name for name in structure.all_names(model.proto) if isinstance(name, bytes)):
+        raise Error(f"{model.name} is damaged: the name {damaged!r} is not UTF-8 text, as ONNX requires.")
     return model
 
 

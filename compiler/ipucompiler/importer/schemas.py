@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import onnx
 from onnx.defs import OpSchema
 
-from ipucompiler import folding
+from ipucompiler import folding, host_memory
 from ipucompiler.builder import Builder
 from ipucompiler.graph import Shape, Tensor
 from ipucompiler.importer.model_files import dtype_of
@@ -23,25 +23,9 @@ _LONGEST_SETTING = 32
 
 def schema_of(domain: str, op_type: str, opset: int) -> OpSchema | None:
     try:
-        return onnx.defs.get_schema(op_type, min(opset, 2**31 - 1), domain)
+        return onnx.defs.get_schema(op_type, min(max(opset, 0), 2**31 - 1), domain)
     except onnx.defs.SchemaError:
         return None
-
-
-def check_input_count(node: Node) -> None:
-    """Opsets move settings between attributes and inputs, and converters take either, so the widest range counts."""
-    fewest, most = _input_counts(node.domain, node.type, node.opset)
-    # Only a Loop may leave its first inputs empty and still have enough.
-    if not fewest <= len(node.slots if node.type == "Loop" else node.inputs) <= most:
-        raise ValueError(f"it cannot take {len(node.inputs)} input(s)")
-
-
-@lru_cache(maxsize=1024)
-def _input_counts(domain: str, op_type: str, opset: int) -> tuple[int, float]:
-    versions = [
-        schema for at in (7, opset, onnx.defs.onnx_opset_version()) if (schema := schema_of(domain, op_type, at))
-    ]
-    return min((x.min_input for x in versions), default=0), max((x.max_input for x in versions), default=np.inf)
 
 
 def takes_tensors(schema: OpSchema) -> bool:
@@ -149,13 +133,14 @@ def _result_types(node: Node, kernel: ReferenceKernel) -> list[tuple[Shape, np.d
         try:
             types = {name: _type_of(x) for name, x in tensors.items()}
             inferred = onnx.shape_inference.infer_node_outputs(kernel.schema, kernel.proto, types, values)
-        except _BROKEN_RULE as failure:
+        except (*_BROKEN_RULE, RuntimeError) as failure:
             raise ValueError(str(failure)) from None
         found = [inferred.get(name, onnx.TypeProto()).tensor_type for name in kernel.proto.output if name]
         if all(x.HasField("shape") and all(dim.HasField("dim_value") for dim in x.shape.dim) for x in found):
             what = f"a result of {node.importer.builder.origin}"
             return [(tuple(dim.dim_value for dim in x.shape.dim), dtype_of(x.elem_type, what)) for x in found]
     # The op has no full shape rule, so try it once. Every run checks that the shapes still hold.
+    host_memory.require(tensors.values(), f"finding the shapes of {node.importer.builder.origin}")
     trial = [
         node.importer.value(x).astype(x.dtype) if name in settings else np.zeros(x.shape, x.dtype)
         for name, x in tensors.items()

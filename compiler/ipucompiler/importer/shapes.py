@@ -5,7 +5,7 @@ from itertools import accumulate
 
 import numpy as np
 
-from ipucompiler import folding
+from ipucompiler import folding, limits
 from ipucompiler.builder import Builder
 from ipucompiler.formats import FLOAT, INDEX
 from ipucompiler.graph import Tensor
@@ -15,7 +15,10 @@ from ipucompiler.tiles.layout import ceil_div
 
 @converter("Constant")
 def constant(b: Builder, node: Node) -> Tensor:
-    [(name, value)] = [(name, value) for name, value in node.attrs.items() if not name.startswith("__")]
+    given = [(name, value) for name, value in node.attrs.items() if not name.startswith("__")]
+    if len(given) != 1:
+        raise ValueError(f"it should have one value, and has {len(given)}")
+    [(name, value)] = given
     if name == "value":
         return node.importer.stored_tensor(value)
     if name == "sparse_value":
@@ -153,6 +156,8 @@ def pad(b: Builder, node: Node) -> Tensor:
         if mode == "constant":
             x = b.pad(x, axis, before, after, b.reshape(fill, ()) if fill and fill.size else node.attr("value", 0))
         elif before or after:
+            if size > limits.AXIS_ELEMENTS:
+                raise ValueError(f"axis {axis} would be past the limit of {limits.AXIS_ELEMENTS:,} for mode {mode!r}")
             x = take_known(b, x, axis, np.pad(np.arange(x.shape[axis]), (before, after), mode))
     return x
 

@@ -3,6 +3,7 @@
 import heapq
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from graphlib import CycleError, TopologicalSorter
+from itertools import chain
 
 import onnx
 
@@ -22,6 +23,20 @@ def all_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
         yield node
         for graph in subgraphs(node):
             yield from all_nodes(graph.node)
+
+
+def all_names(model: onnx.ModelProto) -> Iterator[str]:
+    """Every string that the importer reads, other than the values of attributes."""
+    nodes = list(all_nodes(chain(model.graph.node, *(function.node for function in model.functions))))
+    for node in nodes:
+        yield from (node.name, node.op_type, node.domain, *node.input, *node.output)
+        for attribute in node.attribute:
+            yield from (attribute.name, attribute.t.name)
+    for graph in (model.graph, *(graph for node in nodes for graph in subgraphs(node))):
+        stored = [*graph.initializer, *(sparse.values for sparse in graph.sparse_initializer)]
+        yield from (named.name for named in (graph, *graph.input, *graph.output, *stored))
+        yield from (dim.dim_param for value in graph.input for dim in value.type.tensor_type.shape.dim)
+        yield from (text for x in stored for entry in x.external_data for text in (entry.key, entry.value))
 
 
 def node_reads(node: onnx.NodeProto) -> list[str]:

@@ -8,7 +8,7 @@ import numpy as np
 
 from ipucompiler import limits
 from ipucompiler.builder import Builder
-from ipucompiler.formats import INDEX, widened
+from ipucompiler.formats import BOOL, INDEX, widened
 from ipucompiler.graph import Tensor
 from ipucompiler.importer.nodes import Node, converter
 from ipucompiler.importer.reductions import per_channel, positions_along
@@ -118,6 +118,8 @@ def fold_columns(b: Builder, node: Node) -> Tensor:
 @converter("MaxPool")
 def max_pool(b: Builder, node: Node) -> list[Tensor]:
     x = node.inputs[0]
+    if x.dtype == BOOL:
+        raise ValueError("it cannot pool booleans")
     windows = sliding_windows(node, x.shape[2:], node.attrs["kernel_shape"])[0]
     result = b.op("MaxPool", x, windows=windows)
     if not node.wants(1):
