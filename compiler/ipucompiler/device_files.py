@@ -1,5 +1,6 @@
 """Finds device files, and merges each with the one that it extends."""
 
+import os
 from collections.abc import Mapping
 from functools import reduce
 from os import PathLike
@@ -22,9 +23,9 @@ def built_in_names() -> list[str]:
 
 def read(source: str | PathLike[str], folder: Path = Path(), children: tuple[Path, ...] = ()) -> dict[str, Any]:
     path = _find(source, folder)
+    figures = read_toml(path)
     if path.resolve() in children:
         raise Error(f"{path} extends itself, directly or through other files.")
-    figures = read_toml(path)
     version = figures.pop("format_version", FORMAT_VERSION)
     if version != FORMAT_VERSION:
         raise Error(f"{path} has format_version {version!r}; this release reads version {FORMAT_VERSION}.")
@@ -46,7 +47,7 @@ def _find(source: str | PathLike[str], folder: Path) -> Path:
     name = str(source)
     if name.lower() in built_in_names():
         return CONFIGS / f"{name.lower()}.toml"
-    if not name.isprintable() or not (Path(name).suffix or (folder / name).is_file()):
+    if not name.isprintable() or not (Path(name).suffix or os.path.isfile(folder / name)):  # noqa: PTH113
         raise Error(f"unknown device {name!r}. {suggest(name, built_in_names())} `ipusim devices` lists them.")
     return folder / name
 

@@ -11,7 +11,7 @@ from ipucompiler import limits
 from ipucompiler.errors import Error, suggest
 from ipucompiler.graph import Graph, Op
 from ipucompiler.training.settings import Training
-from ipucompiler.validation import Settings
+from ipucompiler.validation import Settings, not_boolean
 
 DEFAULT_PROPORTION = 0.6
 
@@ -30,7 +30,7 @@ def _scoped(value: Any) -> dict[str, Any]:
 
 
 Proportion = Annotated[float, BeforeValidator(check_proportion)]
-Size = Annotated[int, Field(ge=0, le=limits.TENSOR_ELEMENTS)]
+Size = Annotated[int, Field(ge=0, le=limits.TENSOR_ELEMENTS), BeforeValidator(not_boolean)]
 Repeats = Annotated[int, Field(ge=1, le=limits.ITERATIONS)]
 
 
@@ -41,7 +41,7 @@ class Options(Settings):
     partials: Annotated[dict[str, Literal["float", "half"]], BeforeValidator(_scoped)] = {}
     precision: Literal["fp32", "fp16", "fp8"] | None = None
 
-    dims: dict[str, Annotated[Size, Field(ge=1)]] = {}
+    dims: dict[str, Annotated[int, Field(ge=1, le=limits.TENSOR_ELEMENTS), BeforeValidator(not_boolean)]] = {}
     shapes: dict[str, tuple[Size, ...]] = {}
     outputs: tuple[str, ...] | None = None
     variables: tuple[str, ...] = ()
@@ -56,6 +56,8 @@ class Options(Settings):
     cuts: tuple[str, ...] | None = None
     """The node at which each IPU after the first begins."""
     phased: bool = False
+    off_chip: tuple[str, ...] | None = None
+    """The initialisers that live in streaming memory. None means all of them if `phased`, and else none."""
     prefetch: bool = True
     io_tiles: Annotated[int, Field(ge=0, le=limits.TILES_PER_IPU)] = 0
 
@@ -90,7 +92,7 @@ class Options(Settings):
         known = {"default", "Conv", "MatMul", "Gather", "LSTM"}
         known |= {name for op in graph.all_ops() for name in (op.origin.name, op.origin.type)}
         for scope in (*self.memory_proportion, *self.partials):
-            if ipu := re.fullmatch(r"IPU(\d+)", scope):
+            if ipu := re.fullmatch(r"IPU(0|[1-9][0-9]{0,8})", scope):
                 if int(ipu[1]) >= num_ipus:
                     raise Error(f"a setting names {scope}, but a replica has {num_ipus} IPU(s).")
             elif scope not in known:

@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import Annotated, Literal, NamedTuple
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from ipucompiler import limits
-from ipucompiler.validation import Settings
+from ipucompiler.validation import Settings, not_boolean
 
-IpuNumber = Annotated[int, Field(ge=0, lt=limits.IPUS)]
-IpuCount = Annotated[int, Field(ge=1, le=limits.IPUS)]
+IpuNumber = Annotated[int, Field(ge=0, lt=limits.IPUS), BeforeValidator(not_boolean)]
+IpuCount = Annotated[int, Field(ge=1, le=limits.IPUS), BeforeValidator(not_boolean)]
 
 
 class Wires(Settings):

@@ -19,9 +19,14 @@ class Settings(pydantic.BaseModel):
     @pydantic.field_validator("*", mode="before")
     @classmethod
     def _refuse_booleans_as_numbers(cls, value: Any, info: pydantic.ValidationInfo) -> Any:
-        if isinstance(value, bool) and cls.model_fields[str(info.field_name)].annotation in (int, float):
-            raise ValueError(f"cannot be {value}. It should be a number.")
-        return value
+        is_number = cls.model_fields[str(info.field_name)].annotation in (int, float)
+        return not_boolean(value) if is_number else value
+
+
+def not_boolean(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError(f"cannot be {value}. It should be a number.")
+    return value
 
 
 S = TypeVar("S", bound=Settings)
@@ -36,7 +41,8 @@ def validate(model: type[S], values: Mapping[str, Any], what: str, other_keys: S
         problem = min(failure.errors(), key=lambda error: error["type"] != "extra_forbidden")
     key = ".".join(map(str, problem["loc"])).removesuffix(".default")
     if problem["type"] == "extra_forbidden":
-        raise Error(f"{what}: unknown setting {key!r}. {suggest(key, [*dotted_keys(model), *other_keys])}")
+        keys = [known for known in (*dotted_keys(model), *other_keys) if known != key]
+        raise Error(f"{what}: unknown setting {key!r}. {suggest(key, keys)}")
     if problem["type"] == "missing":
         raise Error(f"{what}: the setting {key!r} is missing.")
     if problem["type"] == "value_error":

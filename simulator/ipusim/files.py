@@ -1,7 +1,8 @@
 """Writes files whole or not at all."""
 
 import os
-from collections.abc import Iterator
+import shutil
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
@@ -20,9 +21,11 @@ def replacing(destination: str | os.PathLike[str]) -> Iterator[BinaryIO]:
                 yield stream
             return
         path = path.resolve()
-        draft = path.with_name(f".{path.name}.{os.getpid()}.part")
+        draft = path.with_name(f".{path.name[:40]}.{os.getpid()}.part")
         try:
             with draft.open("wb") as stream:
+                if path.exists():
+                    shutil.copymode(path, draft)
                 yield stream
             draft.replace(path)
         finally:
@@ -39,7 +42,25 @@ def write_text(destination: str | os.PathLike[str], text: str) -> None:
 def check_writable(destination: str | os.PathLike[str]) -> None:
     """Lets a command refuse a bad destination before it does any work."""
     path = Path(destination)
-    if path.is_dir():
-        raise Error(f"cannot write {destination}: it is a folder.")
-    if not path.parent.is_dir():
-        raise Error(f"cannot write {destination}: the folder {path.parent} does not exist.")
+    try:
+        if path.is_dir():
+            raise Error(f"cannot write {destination}: it is a folder.")
+        if not path.parent.is_dir():
+            raise Error(f"cannot write {destination}: the folder {path.parent} does not exist.")
+    except OSError as failure:
+        raise Error(f"cannot write {destination}: {failure.strerror}.") from None
+
+
+def check_destinations(
+    destinations: Iterable[str | os.PathLike[str] | None], sources: Iterable[str | os.PathLike[str] | None]
+) -> None:
+    """As `check_writable`, for all that a command writes. None of it may replace a source or another result."""
+    roles = {os.path.realpath(source): "reads" for source in sources if source and os.path.isfile(source)}  # noqa: PTH113
+    for destination in (path for path in destinations if path is not None):
+        if str(destination) == "-":
+            raise Error("only --json and --csv take - for standard output. Name a file.")
+        check_writable(destination)
+        if role := roles.get(real := os.path.realpath(destination)):
+            raise Error(f"cannot write {destination}: the command also {role} that file. Name another.")
+        if Path(real).is_file() or not Path(real).exists():
+            roles[real] = "writes another result to"

@@ -58,6 +58,30 @@ def test_a_model_that_does_not_fit_exits_with_3_and_writes_its_reports(tmp_path)
     assert sorted(tmp_path.iterdir()) == sorted(paths)
 
 
+@pytest.mark.parametrize("sizes", ["8,64", "8x64", "(8, 64)", "[8,64]"])
+def test_a_shape_is_read_as_people_write_it(net, sizes):
+    done = ipusim_command("run", "m.onnx", "--shape", f"x0={sizes}", "--json", "-")
+    assert json.loads(done.out)["inputs"] == {"x0": [8, 64]}
+
+
+def test_a_graph_is_written_to_every_file_that_is_named(net, tmp_path):
+    ipusim_command("run", "mlp", "--dump-graph", "import=g.dot", "--dump-graph", "import=p=0.6.json")
+    assert "digraph" in (tmp_path / "g.dot").read_text() and json.loads((tmp_path / "p=0.6.json").read_text())
+
+
+def test_a_replaced_file_keeps_its_permissions(tmp_path):
+    (path := tmp_path / "p.json").touch(0o600)
+    ipusim_command("run", "mlp", "--json", path)
+    assert (path.stat().st_mode & 0o777, ipusim.Profile.load(path).fits) == (0o600, True)
+
+
+def test_the_report_fits_one_screen_and_groups_ops_that_are_alike(monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    report = ipusim_command("run", "bert-base").out
+    assert len(report.splitlines()) <= 24
+    assert "layer0.down.matmul and 11 alike" in report
+
+
 def test_devices_lists_the_peaks():
     [line] = [line for line in ipusim_command("devices").out.splitlines() if line.split()[:1] == ["mk1"]]
     assert {"1216", "31.1", "124.5"} <= set(line.split())
@@ -93,6 +117,18 @@ def test_devices_lists_the_peaks():
         ("m.onnx --dim batch=2 --inputs double.npz --outputs y.npz", "float32 is expected"),
         ("m.onnx --dim batch=2 --inputs pickled.npz --outputs y.npz", "pickled.npz"),
         ("mlp --inputs x.npz --outputs y.npz", "no input 'x0'"),
+        ("m.onnx --dim batch=2 --trace ./m.onnx", "also reads that file"),
+        ("m.onnx --dim batch=2 --inputs x.npz --outputs x.npz", "also reads that file"),
+        ("mlp --trace p.json", "also writes another result to that file"),
+        ("mlp --html -", "Name a file"),
+        ("mlp --checkpoint c.npz", "Pass --train"),
+        ("mlp --dump-graph import=g.png", "'import=g.png'"),
+        ("mlp --memory-proportion IPU00=0.1", "'IPU00'"),
+        ("mlp --dim batch=true", "batch cannot be True"),
+        ("mlp --shape x=8,,784", "cannot be ''"),
+        ("mlp --device=", "unknown device ''"),
+        pytest.param(f"mlp --device {'x' * 300}", "unknown device", id="long device"),
+        pytest.param(f"mlp --trace {'x' * 300}", "cannot write", id="long file name"),
     ],
 )
 def test_bad_input_gets_one_message_and_writes_nothing(net, tmp_path, words, message):
@@ -106,12 +142,12 @@ def test_bad_input_gets_one_message_and_writes_nothing(net, tmp_path, words, mes
     onnx.save(net.model(), "custom.onnx")
     for name, array in ("x", net.feeds["x0"]), ("double", np.zeros((2, 64))), ("pickled", np.array([{}])):
         np.savez(name, x0=array)
-    before = sorted(tmp_path.iterdir())
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
 
     done = ipusim_command("run", *words.split(), "--json", "p.json")
     assert (done.status, done.out, done.err.count("\n")) == (2, "", 1)
     assert message in done.err
-    assert sorted(tmp_path.iterdir()) == before
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 
 @pytest.mark.filterwarnings("ignore::ipusim.DoesNotFitWarning")

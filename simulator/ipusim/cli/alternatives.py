@@ -1,8 +1,8 @@
 """Reads lists and ranges in the shared flags, for the commands that try many settings."""
 
 import itertools
+import os
 from dataclasses import fields, replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
@@ -32,8 +32,8 @@ def varied(flags: CompileFlags, both: list[str] | None) -> "Setup":
     for switch in both or ():
         options[_switch(switch)] = [False, True]
     devices: Any = flags.device
-    if flags.device and not Path(flags.device).is_file():
-        devices = flags.device.split(",")
+    if flags.device and not os.path.isfile(flags.device):  # noqa: PTH113
+        devices = [name.strip() for name in flags.device.split(",")]
     return Setup(devices, _parsed(typed.figures, ""), options)
 
 

@@ -28,6 +28,8 @@ class ValueFiles:
 
     def compute(self, executable: Executable) -> str:
         """Writes the files, and returns what `--check` found."""
+        if self.checkpoint and not executable.options.train:
+            raise Error("--checkpoint keeps the state of training. Pass --train as well.")
         # The report and the exit status already say whether the model fits.
         with warnings.catch_warnings(action="ignore", category=DoesNotFitWarning):
             if self.checkpoint and self.checkpoint.exists():

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import re
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -87,11 +88,11 @@ class CompileFlags:
         counts = given(**{name: getattr(self, name) for name in _COUNTS})
         scoped = [text if "=" in text else f"default={text}" for text in self.memory_proportion or ()]
         proportions = {scope: scalar(text) for scope, text in pairs(scoped, "--memory-proportion").items()}
-        shapes = pairs(self.shape, "--shape")
+        shapes = {name: _sizes(text) for name, text in pairs(self.shape, "--shape").items()}
         return given(
             memory_proportion=proportions or None,
             dims={name: scalar(text) for name, text in pairs(self.dim, "--dim").items()} or None,
-            shapes={name: [scalar(size) for size in text.split(",") if size] for name, text in shapes.items()} or None,
+            shapes=shapes or None,
             cuts=self.cut or None,
             disable_passes=self.disable_pass or None,
             **{name: scalar(text) for name, text in counts.items()},
@@ -142,6 +143,12 @@ def pairs(texts: list[str] | None, flag: str) -> dict[str, str]:
         if "=" not in text:
             raise Error(f"{flag} takes NAME=VALUE, not {text!r}.")
     return {name.strip(): value for name, _, value in (text.rpartition("=") for text in texts or ())}
+
+
+def _sizes(text: str) -> list[Any]:
+    """Also as Python prints a shape, or as 8x3x224x224. A scalar has none."""
+    listed = text.strip("()[], ")
+    return [scalar(size) for size in re.split("[,x]", listed)] if listed else []
 
 
 def scalar(text: str) -> Any:

@@ -8,7 +8,7 @@ from typer import Option
 
 from ipucompiler.errors import Error, suggest
 from ipusim import files
-from ipusim.cli.flags import CompileFlags, ModelName, pairs, with_compile_flags, working
+from ipusim.cli.flags import CompileFlags, ModelName, with_compile_flags, working
 
 if TYPE_CHECKING:
     from ipucompiler.graph import Graph
@@ -50,10 +50,9 @@ def run(
     from ipusim.cli.computing import ValueFiles
     from ipusim.reports.terminal import report
 
-    dumps = GraphDumps(pairs(dump_graph, "--dump-graph"))
-    reports = html, trace, None if json == "-" else json, *dumps.paths.values()
-    for path in filter(None, (outputs, checkpoint, watch, *reports)):
-        files.check_writable(path)
+    dumps = GraphDumps(dump_graph or [])
+    reports = html, trace, None if json == "-" else json, *(path for _, path in dumps.wanted)
+    files.check_destinations((outputs, checkpoint, watch, *reports), (model, inputs, flags.settings, flags.device))
     values = ValueFiles(inputs, outputs, checkpoint, watch, tile_exact, check)
 
     with working("Compiling"):
@@ -84,18 +83,21 @@ def run(
 class GraphDumps:
     """Keeps the text of the graph after the passes that the user named, until the compilation has succeeded."""
 
-    def __init__(self, paths: dict[str, str]) -> None:
+    def __init__(self, requests: list[str]) -> None:
         from ipucompiler.passes import PASSES
 
-        self.paths = paths
+        self.wanted = [(name, path) for name, _, path in (text.partition("=") for text in requests)]
         self.texts: dict[str, str] = {}
-        for name in paths.keys() - {"import", *PASSES}:
-            raise Error(f"there is no pass {name!r}. {suggest(name, ['import', *PASSES])}")
+        for text, (name, path) in zip(requests, self.wanted, strict=True):
+            if not path.endswith((".dot", ".gv", ".json")):
+                raise Error(f"--dump-graph takes PASS=FILE.dot or PASS=FILE.json, not {text!r}.")
+            if name not in ("import", *PASSES):
+                raise Error(f"there is no pass {name!r}. {suggest(name, ['import', *PASSES])}")
 
     def observe(self, name: str, graph: "Graph") -> None:
         from ipucompiler.graph_export import to_dot, to_json
 
-        if path := self.paths.get(name):
+        for path in (path for wanted, path in self.wanted if wanted == name):
             self.texts[path] = to_json(graph) if path.endswith(".json") else to_dot(graph)
 
     def write(self) -> None:

@@ -44,9 +44,8 @@ def sweep(
     from ipusim.reports import sweep as reports
     from ipusim.studies.sweep import Sweep
 
-    outputs = [Path(path) for path in (None if csv == "-" else csv, html, plot) if path]
-    for path in outputs:
-        files.check_writable(path)
+    outputs = [Path(path) for path in (None if csv == "-" else csv, html, plot) if path is not None]
+    files.check_destinations(outputs, (model, flags.settings, flags.device))
     if plot:
         reports.check_plottable(plot)
     study = Sweep(model, varied(flags, both), flags.stored())

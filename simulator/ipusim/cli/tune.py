@@ -30,8 +30,7 @@ def tune(
     from ipusim.reports import tuning
     from ipusim.studies.tune import tune_grid
 
-    if save:
-        files.check_writable(save)
+    files.check_destinations([save], (model, flags.device))
     with working("Tuning"):
         tuned = tune_grid(model, varied(flags, both), flags.stored(), move_cuts)
     if save:

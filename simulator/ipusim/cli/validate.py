@@ -28,8 +28,7 @@ def validate(
     from ipusim.accuracy import comparison
     from ipusim.reports import tables
 
-    if json and json != "-":
-        files.check_writable(json)
+    files.check_destinations([None if json == "-" else json], [measurements])
     with working("Simulating the experiments"):
         result = comparison.validate(measurements or comparison.PUBLISHED)
     text = dumps(dataclasses.asdict(result) | {"summaries": list(map(dataclasses.asdict, result.summaries))})

@@ -46,7 +46,7 @@ class Setup:
         return cls(program.device.model_copy(update={"tiles_per_ipu": tiles}), options=given)
 
     def load_device(self) -> Device:
-        return Device.load(self.device or "mk2", **self.figures)
+        return Device.load("mk2" if self.device is None else self.device, **self.figures)
 
     def checked_options(self) -> Options:
         return validate(Options, self.options, "bad option")
@@ -58,7 +58,8 @@ class Setup:
         """`other` wins. Tables, such as `dims`, are merged key by key."""
         options = device_files.override(dict(self.options), other.options)
         figures = {**self.figures, **other.figures}
-        return replace(self, device=other.device or self.device, figures=figures, options=options)
+        device = self.device if other.device is None else other.device
+        return replace(self, device=device, figures=figures, options=options)
 
     def with_options(self, **options: Any) -> Self:
         """Unlike `updated`, this replaces tables whole."""

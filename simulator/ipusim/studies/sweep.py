@@ -23,6 +23,7 @@ from ipusim.studies.settings import Setup
 
 _POINTS_IN_A_TASK = 12
 _TASKS_WORTH_A_POOL = 4
+_SHAPES_TRIED_FIRST = 32
 
 
 def sweep(
@@ -73,12 +74,14 @@ class Sweep:
         """Give each point a key. Devices are loaded here, so that workers need none of the user's files."""
         model = hashlib.sha256(self.model.proto.SerializeToString(deterministic=True)).hexdigest()
         version = importlib.metadata.version("ipusim")
-        devices: dict[str, Device] = {}
+        devices: dict[str, tuple[Device, str]] = {}
         for point in self.points:
             setup, label = point.setup, repr((point.setup.device, point.setup.figures))
             try:
-                device = devices[label] = devices.get(label) or setup.load_device()
-                key = _digest(version, model, repr(device), repr(setup.checked_options()))
+                if label not in devices:
+                    devices[label] = (device := setup.load_device()), device.model_dump_json()
+                device, figures = devices[label]
+                key = _digest(version, model, figures, repr(setup.checked_options()))
                 self._setups[key] = Setup(device, options=setup.options)
             except Error as error:
                 key = str(error)
@@ -87,9 +90,11 @@ class Sweep:
 
     def _check_against_model(self) -> None:
         """Refuse a grid in which no point can work, or which names an op that the model lacks."""
-        problems = [row["error"] for row in self._results.values()]
+        if not self._setups:
+            raise Error(self._results[self._keys[0]]["error"])
         by_shape = {repr((x.options.get("dims"), x.options.get("shapes"))): x for x in self._setups.values()}
-        for setup in by_shape.values():
+        sample, problems = list(by_shape.values())[:: 1 + len(by_shape) // _SHAPES_TRIED_FIRST], []
+        for setup in sample:
             options = setup.checked_options()
             try:
                 graph = import_model(models.resolve(self._source, options.dims), options)
@@ -98,7 +103,9 @@ class Sweep:
             else:
                 options.check_scopes(graph, limits.IPUS)
                 return
-        raise Error(problems[-1 if by_shape else 0])
+        # The shapes that were not tried may still work, unless the cause has nothing to do with their sizes.
+        if len(sample) == len(by_shape) or len(set(problems)) == 1:
+            raise Error(problems[-1])
 
     def run(
         self,
