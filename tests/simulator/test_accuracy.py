@@ -84,12 +84,27 @@ def validate_text(tmp_path, text):
         PLAIN.replace(",", "\t"),
         "My Bow runs\n\n" + PLAIN.replace("device", " Device ").replace("bow", "Bow") + ",,,,,,,\n",
         PLAIN.replace("256", "256.0").replace("89.9", '"8.99E+01"'),
+        PLAIN.replace("1024", '"1,024"').replace("unit", "unit,amp").replace("/s", "/s,n/a"),
     ],
 )
 def test_measurements_read_the_same_however_they_were_saved(tmp_path, text):
     [clean], [saved] = (json.loads(validate_text(tmp_path, one).out)["comparisons"] for one in (PLAIN, text))
     assert saved == clean
     assert clean["measured"] == 89.9
+
+
+def test_a_decimal_comma_after_a_zero_is_no_thousands_mark(tmp_path):
+    [row] = json.loads(validate_text(tmp_path, PLAIN.replace(",", ";").replace("89.9", "0,125")).out)["comparisons"]
+    assert row["measured"] == 0.125
+
+
+def test_a_model_with_fixed_shapes_needs_no_batch(tmp_path):
+    net, path = Net(), tmp_path / "m.onnx"
+    net.op("Relu", net.input(6, 64))
+    path.write_bytes(net.model().SerializeToString())
+    done = validate_text(tmp_path, f"device,model,metric,value,unit\ntiny,{path},throughput,1,samples/s\n")
+    expected = 6 * ipusim.compile(path, "tiny", host_io=False).profile().micro_batches_per_second
+    assert json.loads(done.out)["comparisons"][0]["predicted"] == expected
 
 
 @pytest.mark.parametrize(

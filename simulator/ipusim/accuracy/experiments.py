@@ -24,6 +24,7 @@ class Experiment:
     options: Mapping[str, Any]
     label: str
     samples: int = 1
+    """In a micro-batch; 0 leaves it to the first axis of the model's first input."""
 
     def profile(self, **figures: Any) -> dict[str, Any]:
         """`figures` override the device's."""
@@ -78,20 +79,21 @@ def _convolution(row: Row) -> Model:
 
 
 def _network(row: Row, device: Device, options: dict[str, Any]) -> Experiment:
-    name, batch = row.text("model"), row.count("batch", 1)
+    name, batch = row.text("model"), row.count("batch", 0)
     spelt = name.lower().split()[0].replace("resnet-", "resnet")
     if not name.endswith(".onnx") and spelt not in models.BUILT_IN:
         raise NotModelled(f"{name} is not a built-in model")
     if device.num_ipus > 1:
         raise NotModelled("the split of the batch over replicas and accumulation is not stated")
-    dims = {"batch": batch} | ({"sequence": row.count("seq_len")} if "seq_len" in row.cells else {})
-    label = f"{name} batch {batch} {options['precision']}"
+    columns = {"batch": "batch", "sequence": "seq_len"}
+    dims = {dim: row.count(column) for dim, column in columns.items() if row.text(column, "")}
+    label = f"{name}{f' batch {batch}' * bool(batch)} {options['precision']}"
     return Experiment(name if name.endswith(".onnx") else spelt, device, options | {"dims": dims}, label, batch)
 
 
 _UNITS = {
     "throughput": {"tflop/s": 1e12, "gflop/s": 1e9, "samples/s": 1, "images/s": 1, "sequences/s": 1, "items/s": 1},
-    "time": {"s": 1, "ms": 1e-3, "us": 1e-6},
+    "time": {"s": 1, "ms": 1e-3, "us": 1e-6, "\N{MICRO SIGN}s": 1e-6},
 }
 
 
@@ -101,7 +103,8 @@ def predicted(row: Row, run: Experiment, profile: dict[str, Any]) -> float:
         unit = row.text("unit").lower()
         if unit not in _UNITS[metric]:
             raise Error(f"{row.where}: {metric} cannot be in {unit!r}. {suggest(unit, _UNITS[metric])}")
-        rate = profile["flops_per_second"] if "flop" in unit else run.samples * profile["micro_batches_per_second"]
+        samples = run.samples or next((shape[0] for shape in profile["inputs"].values() if shape), 1)
+        rate = profile["flops_per_second"] if "flop" in unit else samples * profile["micro_batches_per_second"]
         return (profile["seconds"] if metric == "time" else rate) / _UNITS[metric][unit]
     figures = {
         "cycles": profile["cycles"]["total"],

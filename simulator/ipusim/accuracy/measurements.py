@@ -26,30 +26,32 @@ class Row:
         return error if str(error).startswith(self.where) else Error(f"{self.where}: {error}")
 
     def text(self, column: str, default: str | None = None) -> str:
-        """A remark in brackets, as in "C600 (inferred)", is dropped, and "unstated" counts as empty."""
+        """A remark in brackets, as in "C600 (inferred)", is dropped, and "unstated" or "n/a" counts as empty."""
         text = self.cells.get(column, "").partition(" (")[0].strip()
-        if text.lower() not in ("", "unstated", "default"):
+        if text.lower() not in ("", "unstated", "default", "n/a"):
             return text
         if default is None:
             raise Error(f"{self.where}: the column {column!r} is missing or empty.")
         return default
 
-    def number(self, column: str, default: float | None = None) -> float:
+    def number(self, column: str, default: float | None = None, is_whole: bool = False) -> float:
         text = self.text(column, None if default is None else str(default))
-        if re.fullmatch(r"[1-9]\d{0,2},\d{3}", text):
+        if not is_whole and re.fullmatch(r"[1-9]\d{0,2},\d{3}", text):
             raise Error(
                 f"{self.where}: {column} is {text!r}, where the comma could be a decimal one. Write it without."
             )
         plain = re.sub(r"\s", "", text)
-        plain = plain.replace(",", "" if re.fullmatch(r"\d{1,3}(,\d{3})+(\.\d*)?", plain) else ".")
+        plain = plain.replace(",", "" if re.fullmatch(r"[1-9]\d{0,2}(,\d{3})+(\.\d*)?", plain) else ".")
         if not re.fullmatch(r"\+?(\d{1,30}\.?\d*|\.\d+)([eE][-+]?\d{1,2})?", plain):
             raise Error(f"{self.where}: {column} is {text!r}, which is not a number from 0 up.")
         return float(plain)
 
     def count(self, column: str, default: int | None = None) -> int:
-        number = self.number(column, default)
+        number = self.number(column, default, is_whole=True)
         if not number.is_integer():
             raise Error(f"{self.where}: {column} is {number}, which is not a whole number.")
+        if number > limits.TENSOR_ELEMENTS:
+            raise Error(f"{self.where}: {column} is {number:g}, past the limit of {limits.TENSOR_ELEMENTS:,}.")
         return int(number)
 
 
@@ -73,8 +75,8 @@ def read_measurements(source: str | PathLike[str]) -> list[Row]:
 def _rows(name: str, lines: list[str]) -> Iterator[Row]:
     start, separator, header = _find_header(name, lines)
     reader = csv.reader(lines[start + 1 :], delimiter=separator, skipinitialspace=True)
-    for cells in reader:
-        where = f"{name}, row {start + 1 + reader.line_num}"
+    for number, cells in enumerate(reader, start + 2):
+        where = f"{name}, row {number}"
         if any(cell.strip() for cell in cells[len(header) :]):
             raise Error(f"{where} has more cells than the header. Put quotes round cells that hold {separator!r}.")
         filled = {column: cell.strip() for column, cell in zip(header, cells, strict=False) if cell.strip()}
