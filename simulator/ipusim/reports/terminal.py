@@ -1,11 +1,14 @@
 """The one-screen report."""
 
 import io
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
-from rich.console import Console, Group, RenderableType
+from rich.columns import Columns
+from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderResult
 from rich.table import Table
 from rich.text import Text
 
@@ -24,9 +27,9 @@ def report(profile: dict[str, Any]) -> RenderableType:
     facts.add_column(style="bold", no_wrap=True)
     facts.add_column()
     for label, value in _facts(profile):
-        facts.add_row(label, value if isinstance(value, Text) else Text(value))
+        facts.add_row(label, Text(value) if isinstance(value, str) else value)
     notes = [Text(f"Note: {note}", style="yellow") for note in words.notes(profile)]
-    return Group(_verdict(profile), facts, Text(), _dearest_ops(profile), *notes)
+    return Group(_verdict(profile), facts, Text(), _DearestOps(profile["ops"]), *notes)
 
 
 def plain_text(profile: dict[str, Any]) -> str:
@@ -38,14 +41,15 @@ def plain_text(profile: dict[str, Any]) -> str:
 def _verdict(profile: dict[str, Any]) -> Text:
     device = profile["device"]
     chips = f"{device['num_ipus']} x " * (device["num_ipus"] > 1)
+    plural = "s" * (device["tiles_per_ipu"] > 1)
     return Text.assemble(
         printable(f"{profile['model']} on {device['name']} "),
-        f"({chips}{device['tiles_per_ipu']:,} tiles at {device['clock_hz'] / 1e9:g} GHz): ",
+        f"({chips}{device['tiles_per_ipu']:,} tile{plural} at {device['clock_hz'] / 1e9:g} GHz): ",
         ("fits", "bold green") if profile["memory"]["fits"] else ("does not fit", "bold red"),
     )
 
 
-def _facts(profile: dict[str, Any]) -> Iterator[tuple[str, Text | str]]:
+def _facts(profile: dict[str, Any]) -> Iterator[tuple[str, RenderableType]]:
     cycles, memory, capacity = dict(profile["cycles"]), profile["memory"], profile["device"]["tile_bytes"]
     total, worst = cycles.pop("total"), memory["worst_tile"]
     count = profile["micro_batches"] * profile["replicas"]
@@ -84,21 +88,37 @@ def _bar(parts: Mapping[str, float], whole: float) -> Text:
     return bar + "." * (_BAR_CELLS - round(filled)) + "]"
 
 
-def _legend(parts: Mapping[str, str]) -> Text:
+def _legend(parts: Mapping[str, str]) -> Columns:
     entries = zip(parts.items(), _MARKS, strict=False)
-    return Text("  ").join(
-        Text.assemble(mark, f" {words.kind(name)} {amount}") for (name, amount), mark in entries if amount
+    return Columns(
+        [Text.assemble(mark, f" {words.kind(name)} {amount}") for (name, amount), mark in entries if amount], (0, 2)
     )
 
 
-def _dearest_ops(profile: dict[str, Any]) -> Table:
-    table = Table(box=None, pad_edge=False, header_style="bold")
-    table.add_column("Dearest ops", max_width=28, no_wrap=True)
-    table.add_column("type", max_width=20, no_wrap=True)
-    for heading in "cycles", "temporary":
-        table.add_column(heading, justify="right", no_wrap=True)
-    table.add_column("plan")
-    for op in sorted(profile["ops"], key=lambda op: -op["cycles"])[:_DEAREST_OPS]:
-        cells = op["name"], op["type"], f"{op['cycles']:,}", words.size(op["temp_bytes"]), words.plan(op)
-        table.add_row(*(Text(printable(cell)) for cell in cells))
-    return table
+@dataclass
+class _DearestOps:
+    """Ops that are alike share a row. Plans stand beside the figures if there is room, and beneath them if not."""
+
+    ops: list[dict[str, Any]]
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        alike = defaultdict(list)
+        for op in sorted(self.ops, key=lambda op: -op["cycles"]):
+            alike[op["type"], f"{op['cycles']:,}", words.size(op["temp_bytes"]), words.plan(op)].append(op["name"])
+        rows = [("Dearest ops", "type", "cycles", "temporary", "")]
+        for (op_type, *figures), (name, *others) in islice(alike.items(), _DEAREST_OPS):
+            more = f" and {len(others):,} alike" if others else ""
+            rows.append((_shortened(name, 42 - len(more)) + more, _shortened(op_type, 20), *figures))
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        is_roomy = sum(widths) + 8 <= options.max_width
+        for name, op_type, cycles, temporary, plan in rows:
+            line = f"{name:{widths[0]}}  {op_type:{widths[1]}}  {cycles:>{widths[2]}}  {temporary:>{widths[3]}}"
+            yield Text(f"{line}  {plan}".rstrip() if is_roomy else line, "bold" if cycles == "cycles" else "")
+            if plan and not is_roomy:
+                yield Text(f"  {plan}", "dim")
+
+
+def _shortened(name: str, width: int) -> str:
+    """Exporters write names as paths, whose ends say the most."""
+    name = printable(name)
+    return name if len(name) <= width else "..." + name[3 - width :]

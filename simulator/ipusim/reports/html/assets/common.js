@@ -15,7 +15,7 @@ const COLOURS = {
 
 const byId = (id) => document.getElementById(id);
 const count = (value) => Math.round(value).toLocaleString("en-US");
-const size = (bytes) => (bytes < KIB ? `${bytes} B` : `${(bytes / KIB).toFixed(1)} KiB`);
+const size = (bytes) => (bytes < KIB ? `${bytes} B` : `${(bytes / KIB).toLocaleString("en-US", { minimumFractionDigits: 1, maximumFractionDigits: 1 })} KiB`);
 const percent = (share) => `${(100 * share).toFixed(share < 0.1 ? 1 : 0)}%`;
 const sum = (values) => values.reduce((total, value) => total + value, 0);
 const largest = (values) => values.reduce((most, value) => Math.max(most, value), 0);
@@ -46,15 +46,16 @@ function axis(title, more = {}) {
   return { title: { text: title, standoff: 6 }, automargin: true, gridcolor: "#edf0f3", zeroline: false, ...more };
 }
 
-// A dashed line across a plot, which its axis always takes in.
-function limit(along, at, text, textposition = "end") {
+// A dashed line across a plot, which its axis always takes in. It is named in the legend, where it covers no point.
+function limit(along, at, name) {
   const across = along === "y" ? "x" : "y";
   return {
     type: "line", [`${across}ref`]: "paper", [`${across}0`]: 0, [`${across}1`]: 1, [`${along}0`]: at, [`${along}1`]: at,
-    line: { color: VERMILION, width: 1.5, dash: "dash" },
-    label: { text, textposition, font: { color: "#b84a00", size: 11 }, yanchor: along === "y" ? "bottom" : "top" },
+    line: { color: VERMILION, width: 1.5, dash: "dash" }, name, showlegend: true,
   };
 }
+
+const LEGEND_ABOVE = { showlegend: true, legend: { orientation: "h", y: 1, yanchor: "bottom", traceorder: "normal" } };
 
 function plot(id, traces, layout, onClick) {
   const defaults = {

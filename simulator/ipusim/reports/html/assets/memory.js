@@ -79,19 +79,19 @@ function drawLiveness() {
   const inKib = (sizes) => sizes.map((bytes) => bytes / KIB);
   byId("liveness-tile").textContent = `Tile ${tile}, the worst of IPU ${shownIpu()}. Drag to zoom; double-click to go back.`;
   plot("liveness", [
+    {
+      ...common, y: inKib(live.fullest), name: "fullest tile", stackgroup: "behind", fillcolor: PALE, legendrank: 1001,
+      line: { width: 0, shape: "hv" }, hovertemplate: "<b>%{customdata}</b><br>fullest tile %{y:.1f} KiB<extra></extra>",
+    },
     ...KINDS.map((kind) => ({
       ...common, y: inKib(live.byKind[kind]), name: label(kind), stackgroup: "live", fillcolor: COLOURS[kind],
       line: { width: 0, shape: "hv" }, hovertemplate: `${label(kind)} %{y:.1f} KiB<extra></extra>`,
     })),
-    {
-      ...common, y: inKib(live.fullest), name: "fullest tile", line: { width: 0.6, color: GREY, shape: "hv" },
-      hovertemplate: "<b>%{customdata}</b><br>fullest tile %{y:.1f} KiB<extra></extra>",
-    },
   ], {
     xaxis: axis("step of the program"),
     yaxis: axis("KiB", { range: [0, (1.1 * Math.max(CAPACITY, largest(live.fullest))) / KIB], fixedrange: true }),
     shapes: [limit("y", CAPACITY / KIB, "tile memory")], hovermode: "x unified",
-    showlegend: true, legend: { orientation: "h", y: 1, yanchor: "bottom", traceorder: "normal" },
+    ...LEGEND_ABOVE,
   });
 }
 

@@ -82,6 +82,6 @@ function drawOp() {
     xaxis: axis("temporary memory on a tile (KiB)", { range: [0, (1.05 * widest) / KIB] }),
     yaxis: axis("planner's estimate (cycles)", { rangemode: "tozero" }),
     shapes: [limit("x", (proportion * CAPACITY) / KIB, `bound at ${proportion}`)],
-    showlegend: true, legend: { orientation: "h", y: 1, yanchor: "bottom" },
+    ...LEGEND_ABOVE,
   });
 }

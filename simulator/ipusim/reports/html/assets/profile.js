@@ -36,10 +36,11 @@ function drawCurve(id, value, title, more) {
   };
   plot(id, [{
     x: stops.map((stop) => stop.proportion), y: stops.map(value), mode: "lines+markers", marker, line: { color: GREY, width: 1.5 },
-    cliponaxis: false, hovertemplate: `proportion %{x}: %{y:,.4~r} ${title}<extra></extra>`,
+    cliponaxis: false, showlegend: false, hovertemplate: `proportion %{x}: %{y:,.4~r} ${title}<extra></extra>`,
   }], {
     xaxis: axis(`memory proportion${stops.every((stop) => stop.fits) ? "" : " (crosses do not fit)"}`, { range: [0, 1.03], dtick: 0.1, fixedrange: true }),
-    yaxis: axis(title, { range: [0, 1.2 * Math.max(largest(stops.map(value)), more?.shapes[0].y0 ?? 0)], fixedrange: true }), ...more,
+    yaxis: axis(title, { range: [0, 1.2 * Math.max(largest(stops.map(value)), more?.shapes[0].y0 ?? 0)], fixedrange: true }),
+    margin: { l: 10, r: 10, t: 30, b: 10 }, ...LEGEND_ABOVE, ...more,
   }, (point) => moveTo(point.pointIndex));
 }
 
@@ -55,7 +56,7 @@ async function moveTo(stop) {
   }
   drawSummary();
   drawCurve("time-curve", (one) => 1e3 * one.seconds, "ms a run");
-  drawCurve("memory-curve", (one) => one.max_tile_bytes / KIB, "KiB", { shapes: [limit("y", CAPACITY / KIB, "tile memory", "start")] });
+  drawCurve("memory-curve", (one) => one.max_tile_bytes / KIB, "KiB", { shapes: [limit("y", CAPACITY / KIB, "tile memory")] });
   drawMemory();
   drawSystem();
   drawCycles();

@@ -23,7 +23,7 @@ function drawLines(id, value, title, more) {
     const color = VIRIDIS[Math.round(((VIRIDIS.length - 1) * at) / Math.max(all.length - 1, 1))];
     line.sort((a, b) => x(a) - x(b) || 0);
     return {
-      name: plain(name), x: line.map(x), y: line.map(value), customdata: line.map((point) => plain(describe(point))),
+      name: plain(name), showlegend: all.length > 1, x: line.map(x), y: line.map(value), customdata: line.map((point) => plain(describe(point))),
       mode: crowded ? "markers" : "lines+markers", line: { color, width: 1.5 },
       marker: { color, size: 8, line: { color, width: 2 }, symbol: line.map(({ fits }) => (fits ? "circle" : "x-thin")) },
       hovertemplate: `%{customdata}<br>%{y:,.4~r} ${title}<extra></extra>`,
@@ -33,13 +33,13 @@ function drawLines(id, value, title, more) {
   if (best) traces.push({ ...star, x: [x(best)], y: [value(best)] });
   plot(id, traces, {
     xaxis: axis(plain(label(DATA.labels[along] ?? ""))), yaxis: axis(title, { rangemode: "tozero" }),
-    showlegend: lines.size > 1 && !crowded, ...more,
+    showlegend: true, ...more,
   });
 }
 
 function drawPlots() {
   drawLines("throughput", (point) => point.samples_per_second, "samples/s");
-  const shapes = DATA.tileBytes ? [limit("y", DATA.tileBytes / KIB, "tile memory", "start")] : [];
+  const shapes = DATA.tileBytes ? [limit("y", DATA.tileBytes / KIB, "tile memory")] : [];
   drawLines("memory", (point) => point.max_tile_bytes / KIB, "KiB on the worst tile", { shapes });
 }
 

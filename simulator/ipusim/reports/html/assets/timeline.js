@@ -55,10 +55,15 @@ function drawTimeline() {
     };
   });
   const numbers = [...Array(lanes).keys()].filter((lane) => lane % Math.ceil(14 / laneHeight) === 0);
+  // Grey alone could be taken for idling.
+  const { start = [], cycles = [] } = byActivity.repeat ?? {};
+  const longest = cycles.indexOf(largest(cycles));
+  const annotations = cycles[longest] > state.view.cycles.total / 4
+    ? [{ text: "the loop repeats", x: start[longest] + cycles[longest] / 2, yref: "paper", y: 0.5, showarrow: false, bgcolor: COLOURS.repeat }] : [];
   const height = lanes * laneHeight + 56;
   byId("timeline").style.height = `${height}px`;
   plot("timeline", traces, {
-    height, margin: { l: 10, r: 10, t: 8, b: 48 }, hoverdistance: -1,
+    height, margin: { l: 10, r: 10, t: 8, b: 48 }, hoverdistance: -1, annotations,
     xaxis: axis(`cycles, at ${DATA.device.clock_hz / 1e9} GHz`, { range: [0, state.view.cycles.total || 1] }),
     yaxis: axis("", { range: [lanes - 0.5, -0.5], tickvals: numbers, ticktext: numbers.map((at) => `${plain(names[at])} `), fixedrange: true, showgrid: false }),
   });
