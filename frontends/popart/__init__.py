@@ -24,6 +24,7 @@ from popart.exceptions import (
 from popart.graph_transformer import GraphTransformer
 from popart.hyperparameters import ClipNormSettings, OptimizerValue, OptimizerValueMap
 from popart.log import Logger, getLogger
+from popart.numerics import NumericsReport
 from popart.optimizers import SGD, Adam, Adaptive, ConstSGD, Optimizer
 from popart.options import SessionOptions
 from popart.patterns import Patterns

@@ -24,8 +24,10 @@ def check_system(graph: onnx.GraphProto, options: SessionOptions, num_ipus: int,
     stages = available
     if mode is VirtualGraphMode.Manual:
         ipus = _annotated_ipus(nodes, available)
-        stages = len({_annotation(node, STAGE, _annotation(node, IPU)) for node in nodes})
+        stages = len({_stage(node) for node in nodes})
         available = len(ipus)
+        if options.enablePipelining:
+            _check_flow(nodes)
     elif mode is VirtualGraphMode.Auto and len(graph.node) < available:
         raise popart_exception(
             f"[AutoVirtualGraph] Couldn't find enough splits for {available} IPUs. The model has {len(graph.node)} ops."
@@ -49,6 +51,19 @@ def _annotation(node: onnx.NodeProto, name: str, default: int | None = None) -> 
     """A call may leave the placing to the nodes of its callee."""
     inner = (each for subgraph in model_files.subgraphs(node) for each in model_files.all_nodes(subgraph))
     return next((found.i for each in (node, *inner) for found in each.attribute if found.name == name), default)
+
+
+def _stage(node: onnx.NodeProto) -> int:
+    return _annotation(node, STAGE, _annotation(node, IPU)) or 0
+
+
+def _check_flow(nodes: list[onnx.NodeProto]) -> None:
+    made_in = {name: _stage(node) for node in nodes for name in node.output}
+    for node, name in ((node, name) for node in nodes for name in node.input if made_in.get(name, 0) > _stage(node)):
+        raise popart_exception(
+            f"Tensor {name} is consumed in an earlier pipeline stage than it is produced: in stage {_stage(node)} by "
+            f"{_described(node)}, from stage {made_in[name]}. To return to an IPU, use builder.pipelineStage."
+        )
 
 
 def _annotated_ipus(nodes: list[onnx.NodeProto], available: int) -> set[int]:

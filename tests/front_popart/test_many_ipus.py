@@ -145,6 +145,13 @@ def test_stages_may_return_to_an_ipu_and_a_stash_restores_the_activation():
     assert places == set(zip("01234", "01010", strict=True))
 
 
+def test_anchoring_gradients_moves_no_op():
+    anchors, patterns = [f"Gradient___{name}" for name in WEIGHTS], popart.Patterns(popart.PatternsLevel.Minimal)
+    settings = {"device": model_device(numIPUs=3), "patterns": patterns, "loss": NET.loss}
+    ops = ops_of(new_session(NET.builder, anchors, **settings, **PIPELINE, **accumulation(5)))
+    assert "".join(op["attributes"]["__ipu_number"] for op in ops if op["type"] == "MatMul") == "01222110"
+
+
 def test_the_forward_only_program_changes_no_weight():
     options = PIPELINE | accumulation(5) | {"createImplicitPipeliningFwdOnlyProgram": True}
     session = prepared(NET.builder, [NET.loss], device=model_device(numIPUs=3), loss=NET.loss, **options)
@@ -254,9 +261,21 @@ def with_an_unplaced_op():
     return net.builder
 
 
+def flowing_backwards():
+    net = Network()
+    with net.builder.virtualGraph(0):
+        net.builder.aiOnnx.neg([net.output])
+    return net.builder
+
+
+CLIPPED = popart.ConstSGD(0.1, clip_norm_settings=[popart.ClipNormSettings.clipAllWeights(1)])
+
+
 @pytest.mark.parametrize(
     ("builder", "ipus", "settings", "message"),
     [
+        (flowing_backwards(), 3, PIPELINE, "^Tensor Softmax:0 is consumed in an earlier pipeline stage"),
+        (NET.builder, 3, PIPELINE | {"batches": 5, "loss": NET.loss, "optimizer": CLIPPED}, "Accumulate 5 or more"),
         (NET.builder, 2, MANUAL, "assigned to an invalid virtual graph 2. numIPUs = 2"),
         (NET.builder, 3, replicas(2), r"IPUs \(3\) must be a multiple of replicatedGraphCount \(2\)"),
         (NET.builder, 3, {"enablePipelining": True}, "^Pipelining requires the 'virtualGraphMode' session option"),

@@ -92,6 +92,16 @@ def test_weights_in_a_file_of_their_own_are_saved_there_with_their_state(tmp_pat
     )
 
 
+def test_a_numerics_report_compares_two_updates(tmp_path):
+    for rate in (0.1, 0.2):
+        step(session := prepared(NET.builder, [], loss=NET.loss, optimizer=popart.ConstSGD(rate)), data())
+        session.modelToHost(tmp_path / f"{rate}.onnx")
+    start = NET.builder.getModelProto()
+    report = popart.NumericsReport(start, tmp_path / "0.1.onnx", start, tmp_path / "0.2.onnx")
+    assert report.getRelativeErrors() == pytest.approx(dict.fromkeys(WEIGHTS, 0.5), rel=1e-3)
+    assert report.report("w1") in report.fullReport()
+
+
 def test_streams_of_state_can_be_switched_off(tmp_path):
     off = {"disableGradAccumulationTensorStreams": True, "disableOptimizerStateTensorStreams": True}
     prepared(NET.builder, [], loss=NET.loss, optimizer=popart.Adam({}), **TWICE, **off).modelToHost(tmp_path / "m.onnx")
@@ -188,7 +198,7 @@ def test_norm_only_recomputes_norms_and_a_checkpoint_stops_recomputation():
 def test_automatic_loss_scaling_finds_a_scale_and_undoes_it(options):
     net, feed = Network(dtype=np.float16), data(12, options.get("accumulationFactor", 1))
     feed["x"] = feed["x"].astype(np.float16)
-    optimizer = popart.SGD({"defaultLearningRate": (0.02, True), "lossScaling": (256, False)})
+    optimizer = popart.SGD({"defaultLearningRate": (0.05, True), "lossScaling": (256, False)})
     found = []
     for enabled in (False, True):
         settings = popart.AutomaticLossScalingSettings(enabled, binEdgeLocation=0.02)

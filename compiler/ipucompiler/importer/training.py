@@ -10,7 +10,7 @@ from onnx import helper
 from ipucompiler.builder import Builder
 from ipucompiler.errors import Error, suggest
 from ipucompiler.formats import held_as, is_float
-from ipucompiler.graph import Graph, Kind, Origin, Tensor
+from ipucompiler.graph import Graph, Kind, Tensor
 from ipucompiler.importer.model_files import dtype_of
 from ipucompiler.options import Options
 from ipucompiler.training.marks import GRADIENT_PREFIX, Role, is_checkpoint, mark
@@ -163,4 +163,4 @@ def mark_for_training(
     if settings.automatic_scaling and isinstance(tracked := settings.automatic_scaling.tracked, tuple):
         marks += [(named(name, "to track the gradient of"), Role.TRACKED, name) for name in tracked]
     marks += [(tensor, Role.LOSS, tensor.name) for tensor in dict.fromkeys(losses)]
-    mark(graph, marks, Origin("training", "Training"))
+    mark(graph, marks)

@@ -68,9 +68,10 @@ def _updated(graph: Graph, output: str) -> Tensor:
     variable, (micro_batch, update) = graph.variables[name], graph.sections()
     uses = [op for op in micro_batch if variable in op.inputs]
     value = next((op.inputs[1] for op in uses if op.type == "Assign" and op.inputs[0] is variable), variable)
-    builder = _follow_backward(Builder(graph), value)
-    if uses and value is variable:
-        builder.follow(uses[0])
+    builder = Builder(graph)
+    builder.origin = Origin(name, "Training")
+    if beside := value.producer or next(iter(uses), None):
+        builder.follow(beside)
     graph.ops = micro_batch
     result = builder.op("Identity", value)
     result.name, result.declared = output, variable.declared

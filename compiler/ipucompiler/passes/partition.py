@@ -56,4 +56,9 @@ def _check_depth(graph: Graph, options: Options, parts: int) -> None:
     if parts == 1:
         graph.note("The pipeline has one stage, so nothing overlaps.")
     elif graph.training and not graph.defers_update:
+        if graph.training.settings.all_clips or graph.training.settings.automatic_scaling:
+            raise Error(
+                "clipping and automatic loss scaling need every stage's gradients, so the pipeline must drain before"
+                f" each update. Accumulate {stages} or more micro-batches."
+            )
         graph.note("Without accumulation, hardware computes on weights some updates old. The values here do not.")

@@ -40,7 +40,9 @@ def check_annotations(graph: Graph, options: Options) -> None:
     if not is_manual(graph, options):
         return
     nodes = flowing_nodes(graph)
-    if bare := [node for node in nodes if _ipu(node, options, 1) is None]:
+    bare = [node for node in nodes if _ipu(node, options, 1) is None]
+    # Phases may be named for only some nodes. The others then join their inputs.
+    if bare and (options.sharding or not options.phased):
         raise Error(
             f"{len(bare)} of {len(nodes)} nodes have no IPU, such as {bare[0]}. Manual sharding needs {IPU} on every"
             " node: annotate them, or pass --sharding auto."

@@ -31,7 +31,7 @@ def asks_for_recomputation(op: Op) -> bool:
     return op.origin.annotations.get(_RECOMPUTE_ANNOTATION) == 2
 
 
-def mark(graph: Graph, marks: Iterable[tuple[Tensor, Role, str]], origin: Origin) -> None:
+def mark(graph: Graph, marks: Iterable[tuple[Tensor, Role, str]]) -> None:
     """Whatever read a marked tensor now reads it through its marks, so that no rewrite can reach around them."""
     roles = defaultdict(list)
     for tensor, role, name in marks:
@@ -46,8 +46,9 @@ def mark(graph: Graph, marks: Iterable[tuple[Tensor, Role, str]], origin: Origin
         marked[tensor] = result
 
     ops, graph.ops = graph.ops, []
-    builder.origin = origin
     for source in [tensor for tensor in roles if not tensor.producer]:
+        # An origin of its own lets the mark lie on whichever IPU reads the tensor.
+        builder.origin = Origin(source.name, "Training")
         put_marks(source)
     for op in ops:
         first_read = 1 if op.type == "Assign" else 0
