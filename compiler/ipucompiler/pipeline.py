@@ -6,7 +6,7 @@ from ipucompiler.graph import Graph
 from ipucompiler.lowering import lower
 from ipucompiler.ops.collectives import check_collectives
 from ipucompiler.options import Options
-from ipucompiler.passes import run_passes
+from ipucompiler.passes.order import run_passes
 from ipucompiler.program import Program
 from ipucompiler.schedule import schedule
 from ipucompiler.sharding.annotations import check_annotations

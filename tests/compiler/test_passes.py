@@ -5,7 +5,7 @@ import pytest
 
 import ipusim
 from ipucompiler.graph_export import to_dot, to_json
-from ipucompiler.passes import PASSES, REQUIRED
+from ipucompiler.passes.order import PASSES, REQUIRED
 from oracles import Net, check
 from random_graphs import RandomGraph
 

@@ -1,6 +1,8 @@
 """What gets trained, what can change afterwards, checkpoints, and bad input."""
 
 import json
+import subprocess
+import sys
 import zipfile
 from pathlib import Path
 
@@ -245,3 +247,7 @@ def test_an_op_without_a_gradient_is_named_only_if_it_is_on_the_path():
     with pytest.raises(ipusim.Error, match=r"node 'volume' \(Det\) .* has no gradient"):
         ipusim.compile(net.model(), "tiny", train="sgd")
     assert ipusim.compile(net.model(), "tiny", train={"frozen": [weight], "input_gradients": False}).training.weights
+
+
+def test_autodiff_can_be_the_first_import():
+    subprocess.run([sys.executable, "-c", "import ipucompiler.training.autodiff"], check=True)

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from ipucompiler.graph import SEED, Graph, Tensor
 from ipucompiler.options import Options
-from ipucompiler.passes import PASSES
+from ipucompiler.passes.order import PASSES
 from ipucompiler.passes.partition import apply_split
 from ipucompiler.pipeline import build_program
 from ipucompiler.program import Program

@@ -84,7 +84,7 @@ class GraphDumps:
     """Keeps the text of the graph after the passes that the user named, until the compilation has succeeded."""
 
     def __init__(self, requests: list[str]) -> None:
-        from ipucompiler.passes import PASSES
+        from ipucompiler.passes.order import PASSES
 
         self.wanted = [(name, path) for name, _, path in (text.partition("=") for text in requests)]
         self.texts: dict[str, str] = {}

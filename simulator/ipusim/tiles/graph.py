@@ -17,7 +17,7 @@ from ipucompiler.builder import Builder
 from ipucompiler.errors import Error
 from ipucompiler.formats import tile_bytes
 from ipucompiler.options import Options
-from ipucompiler.passes import PASSES, REQUIRED
+from ipucompiler.passes.order import PASSES, REQUIRED
 from ipucompiler.pipeline import compile_graph
 from ipucompiler.program import Program, Use
 from ipucompiler.target import Device
