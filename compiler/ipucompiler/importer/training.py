@@ -90,12 +90,26 @@ def _as_in_training(
         mode.CopyFrom(helper.make_attribute("training_mode", 1))
     if node.output and (mode.i if mode else len(node.output) > 1):
         node.output.extend([""] * (3 - len(node.output)))
+        latest = [updates.get(name, name) for name in original.input[3:5]]
         for at, name in enumerate(original.input[3:5]):
             if name in scope and scope[name].load and name not in options.updates:
                 # A layer that is used twice goes on from the statistics that it left the first time.
-                node.input[3 + at] = updates.get(name, name)
+                node.input[3 + at] = latest[at]
                 updates[name] = node.output[1 + at] = node.output[1 + at] or f"{node.output[0]}/running{at}"
     return node
+
+
+class CalledStatistics(dict[Tensor, Tensor]):
+    """The latest value of each variable that holds running statistics for a batch norm in an inlined subgraph."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+
+    def variables(self, b: Builder, proto: onnx.NodeProto, slots: Sequence[Tensor | None]) -> dict[int, Tensor]:
+        """By input, for a node that is about to be converted. A loop's or a branch's body cannot write them."""
+        if not (self.graph.training and b.graph is self.graph and proto.op_type == "BatchNormalization"):
+            return {}
+        return {at: x for at, x in enumerate(slots) if at >= 3 and x and self.graph.variables.get(x.name) is x}
 
 
 def _likely_weights(nodes: Sequence[onnx.NodeProto], stored: Mapping[str, Tensor], roots: Sequence[str]) -> list[str]:

@@ -32,8 +32,8 @@ def opaque(
     `steps` counts its work, where that is much more than one pass over the elements. `slope` takes the first
     result's gradient and the inputs, and gives the first input's gradient. The other inputs then count as settings.
     """
-    attrs = {"function": function, "takes": [x.dtype for x in inputs], "gives": results, "steps": steps}
-    return b.append("Opaque", inputs, **attrs, slope=slope).outputs
+    takes = [x.dtype for x in inputs]
+    return b.append("Opaque", inputs, function=function, takes=takes, gives=results, steps=steps, slope=slope).outputs
 
 
 def lower_estimated(lowering: Lowering, op: Op, steps: float = 0) -> list[Placed]:

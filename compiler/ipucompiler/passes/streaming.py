@@ -18,12 +18,12 @@ def execution_phase(op: Op) -> Hashable:
 
 
 def stream_weights(graph: Graph, device: Device, options: Options) -> None:
-    if options.phased:
+    if options.phased or options.off_chip:
         _pass_constants_in(graph)
     weights = {x for op in graph.ops for x in op.inputs if x.kind in (Kind.CONSTANT, Kind.VARIABLE)}
     for tensor in weights:
         # A scalar is not worth a transfer.
-        tensor.off_chip |= options.phased and tensor.size > 1
+        tensor.off_chip |= options.phased and options.off_chip is None and tensor.size > 1
     if not any(tensor.off_chip for tensor in weights):
         return
     builder = Builder(graph)

@@ -9,6 +9,7 @@ from ipucompiler.graph import Graph, Kind, Op, Phase, Tensor
 from ipucompiler.ops.registry import definition, no_gradient
 from ipucompiler.passes.composites import expand_composites
 from ipucompiler.passes.dead_code import remove_dead_code
+from ipucompiler.training.marks import GRADIENT_PREFIX
 
 
 def back_propagate(
@@ -33,6 +34,9 @@ def back_propagate(
                 assert part.shape == tensor.shape, f"the gradient of {op.type} has the wrong shape"
                 part = builder.cast(part, tensor.dtype)
                 gradients[tensor] = builder.add(gradients[tensor], part) if tensor in gradients else part
+    for tensor, gradient in gradients.items():
+        if gradient.producer and gradient.producer.phase is Phase.BACKWARD:
+            gradient.name = GRADIENT_PREFIX + tensor.name
     return {tensor: gradients[tensor] for tensor in sources if tensor in gradients}
 
 

@@ -100,6 +100,8 @@ def _plain_sgd(u: WeightUpdate) -> Tensor:
 
 def can_combine(u: WeightUpdate) -> bool:
     """Whether micro-batches may add their gradients straight into SGD's velocity."""
+    if u.sharded or u.name in u.settings.replica_groups:
+        return False
     return u.settings.optimiser == "sgd" and u.uses("momentum") and not (u.fixed("nesterov") or _spares_first_step(u))
 
 

@@ -51,9 +51,7 @@ class _Updater:
         if self.settings.automatic_scaling:
             adjust_scale(self.builder, self.training, tracked, self.shared_origin, self.options.replicas)
         elif self.settings.combine_accumulator:
-            self.combined = {
-                u for u in updates.values() if not (u in clipped or u.sharded) and optimisers.can_combine(u)
-            }
+            self.combined = {u for u in updates.values() if u not in clipped and optimisers.can_combine(u)}
         if self.graph.defers_update:
             for update in updates.values():
                 self._accumulate(update)
