@@ -49,6 +49,10 @@ class CompiledModel:
         self._synthetic_mode = options.syntheticDataMode
         self._usage: reporting.Usage | None = None
         keywords = compile_keywords(options, dataflow.batchesPerStep(), compile_options)
+        is_short_of_tiles = not device.is_hardware_like and keywords["io_tiles"] >= device.tilesPerIPU
+        if is_short_of_tiles:  # A script for whole chips, on a model device with a few tiles.
+            keywords["io_tiles"] = 0
+            self.without_effect.append("numIOTiles")
         with errors_as():
             outputs = list(dict.fromkeys(self.anchor_sources.values()))
             self.executable = ipusim.compile(model, device.device, outputs=outputs, **keywords)

@@ -8,31 +8,34 @@ from onnx import numpy_helper
 
 import ipusim
 from popart.exceptions import errors_as, popart_exception, popart_runtime_error
-from popart.prefixes import reservedAccumPrefix
+from popart.prefixes import reservedAccumPrefix, reservedStepPrefix
 from popart.replica_settings import GroupedVariable
 from popart.tensor_info import TensorInfo
 
 
 class HostWeights:
-    """`state` gives the compiler's variable for each of PopART's tensors of optimiser state."""
+    """`state` gives, for each weight, the compiler's variable for each of PopART's tensors of optimiser state."""
 
     def __init__(
         self,
         executable: "ipusim.Executable",
         initializers: Iterable[onnx.TensorProto],
-        state: Mapping[str, str],
+        state: Mapping[str, Mapping[str, str]],
         grouped: Mapping[str, GroupedVariable],
         group_values: Mapping[str, np.ndarray],
     ) -> None:
         self._executable, self._variables = executable, executable.variables
         self.initializers = {tensor.name: tensor for tensor in initializers}
-        self._grouped = grouped
+        self.state = {name: variable for each in state.values() for name, variable in each.items()}
+        self._grouped = dict(grouped)
+        for weight, group in grouped.items():
+            own = (name for name in state.get(weight, ()) if not name.startswith(reservedStepPrefix()))
+            self._grouped |= dict.fromkeys(own, group)
         self._of_every_replica: dict[str, np.ndarray] = {}
-        self.state = state
         self.changed = dict(group_values)
         """The values that are not the model's own, or the optimiser's first ones."""
         # A model that `modelToHost` wrote brings its optimiser's state along.
-        saved = state.keys() & self.initializers.keys()
+        saved = self.state.keys() & self.initializers.keys()
         self.write({name: numpy_helper.to_array(self.initializers.pop(name)) for name in saved})
         self.upload()
 
@@ -49,7 +52,8 @@ class HostWeights:
         variable = self._variables.tensors[self.state[name]]
         assert variable.load
         # Sharded state starts with one number throughout, so any shard can fill the whole.
-        return np.resize(variable.load(), self.state_info(name).shape()).astype(variable.dtype)
+        groups = [group.count] if (group := self._grouped.get(name)) and group.count > 1 else []
+        return np.resize(variable.load(), groups + self.state_info(name).shape()).astype(variable.dtype)
 
     def state_info(self, name: str) -> TensorInfo:
         """The host sees the whole of the state, however it is sharded."""
@@ -82,7 +86,7 @@ class HostWeights:
             if name not in self.changed:
                 variables.held.pop(self.state.get(name, name), None)
             elif name in self._grouped:
-                variables.set_by_replica(name, self._grouped[name].by_replica(self.changed[name]))
+                variables.set_by_replica(self.state.get(name, name), self._grouped[name].by_replica(self.changed[name]))
             elif name in self.state and not name.startswith(reservedAccumPrefix()):
                 state[self.state[name]] = self.changed[name]
             elif (variable := self.state.get(name, name)) in variables:
@@ -92,12 +96,11 @@ class HostWeights:
                 self._executable.training.write_state(state)
 
     def download(self) -> None:
-        variables = self._variables
-        for name in (name for name in self.initializers if name in variables):
+        variables, state = self._variables, self._executable.training.read_state() if self.state else {}
+        for name in (*self.initializers, *self.state):
+            variable = self.state.get(name, name)
             if group := self._grouped.get(name):
-                self._of_every_replica[name] = variables.by_replica(name)
+                self._of_every_replica[name] = variables.by_replica(variable)
                 self.changed[name] = group.by_group(self._of_every_replica[name])
-            else:
-                self.changed[name] = variables[name]
-        state = self._executable.training.read_state() if self.state else {}
-        self.changed |= {name: state[variable] for name, variable in self.state.items() if variable in state}
+            elif variable in variables:
+                self.changed[name] = state[variable] if variable in state else variables[variable]

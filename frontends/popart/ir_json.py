@@ -1,10 +1,12 @@
 """The compiler's graph in the JSON form of PopART's `_serializeIr`, where every leaf is a string."""
 
 import json
+import re
 from typing import Any
 
 from ipucompiler.graph import Graph, Op, Phase, Tensor
 from ipucompiler.ops.collectives import COLLECTIVES
+from popart.prefixes import reservedStashedPrefix
 from popart.tensor_info import data_type_of, spaced
 
 # PopART's in-place ops with two operands say which one they overwrite.
@@ -27,6 +29,8 @@ def _attributes(op: Op, recomputed: set[str], pipelined: bool) -> dict[str, str]
     if op.type != "IpuCopy" and any(x.name in recomputed for x in op.outputs):
         is_first = op.phase is Phase.FORWARD
         attributes |= {"recompute": "YES", "recomputetype": "Recompute" if is_first else "Recomputed"}
+    elif op.phase is Phase.BACKWARD and op.type != "IpuCopy":
+        attributes["__node_type"] = f"{op.origin.type}Grad"
     if pipelined:
         attributes["__pipeline_stage"] = op.stage
     if "__execution_phase" in op.origin.annotations:
@@ -38,7 +42,7 @@ def _attributes(op: Op, recomputed: set[str], pipelined: bool) -> dict[str, str]
 
 def _op_record(op: Op, attributes: dict[str, str]) -> dict[str, Any]:
     op_type, name = _RENAMED.get(op.type, op.type), op.name
-    if op.in_place is not None:
+    if op.in_place is not None and not op.type.endswith("Grad"):
         side = ("Lhs", "Rhs")[op.in_place] if op.type in _TWO_SIDED and op.in_place < 2 else ""
         op_type, name = f"{op.type}{side}Inplace", f"{op.name}:InPlace"
     return {
@@ -51,5 +55,6 @@ def _op_record(op: Op, attributes: dict[str, str]) -> dict[str, Any]:
 
 
 def _tensor_record(tensor: Tensor, index: int) -> dict[str, str]:
-    shape = spaced(tensor.shape)
-    return {"name": tensor.name, "shape": shape, "type": data_type_of(tensor.dtype).name, "index": str(index)}
+    """Copies and stashes take PopART's names."""
+    name = re.sub(r"(.*) \(stash\)$", reservedStashedPrefix() + r"\1", re.sub(r" on IPU(\d+)", r"_c\1", tensor.name))
+    return {"name": name, "shape": spaced(tensor.shape), "type": data_type_of(tensor.dtype).name, "index": str(index)}

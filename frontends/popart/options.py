@@ -82,7 +82,10 @@ class SessionOptions(settings.Settings):
     enablePipelining: Annotated[bool, _modelled("Overlaps micro-batches across a replica's IPUs.")] = False
     enableReplicatedGraphs: Annotated[bool, _REPLICATION] = False
     replicatedGraphCount: Annotated[int, _REPLICATION] = 1
-    numIOTiles: Annotated[int, _modelled("These tiles carry every stream, whatever its `TileSet`.")] = 0
+    numIOTiles: Annotated[
+        int,
+        _modelled("These tiles carry every stream, whatever its `TileSet`. No effect on a model device with too few."),
+    ] = 0
     enablePrefetchDatastreams: Annotated[bool, _modelled("The host readies the next input early.")] = True
     weightTensorLocationSettings: Annotated[
         settings.TensorLocationSettings,

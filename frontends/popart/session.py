@@ -1,11 +1,8 @@
 """Sessions: a model compiled for a device, with PopART's order of calls."""
 
-import hashlib
-import json
 import math
 from collections.abc import Sequence
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -14,28 +11,23 @@ from popart.compiled_model import CompiledModel
 from popart.dataflow import DataFlow
 from popart.devices import DeviceInfo
 from popart.dot_files import dot_writer
-from popart.enums import DataType, IrSerializationFormat
+from popart.enums import DataType
 from popart.exceptions import OutOfMemoryException as OutOfMemoryException
 from popart.exceptions import errors_as, popart_exception, popart_runtime_error, with_advice
 from popart.host_weights import HostWeights
-from popart.ir_json import serialize_ir
 from popart.node_checks import check_nodes
 from popart.options import SessionOptions
 from popart.patterns import Patterns
 from popart.prefixes import reservedRestoredPrefix
 from popart.saved_model import SavedModel
+from popart.session_reports import SessionReports
 from popart.session_weights import SessionWeights
 from popart.step_io import IStepIO
 from popart.system_checks import check_system
 from popart.tensor_info import InputShapeInfo, TensorInfo, data_type_from_onnx, numpy_type, onnx_type
 
-if TYPE_CHECKING:
-    import pva
 
-_EXPORT_FORMAT_VERSION = 1
-
-
-class Session(SessionWeights):
+class Session(SessionWeights, SessionReports):
     _trains = False
 
     def __init__(
@@ -78,8 +70,9 @@ class Session(SessionWeights):
         if not dataFlow.anchors() and not ops:
             raise with_advice("All operations in the main graph were pruned, nothing to compute", "Add an anchor.")
 
-        state = {name: variable for each in self._state_by_weight().values() for name, variable in each.items()}
-        self._host = HostWeights(self._executable, graph.initializer, state, self._grouped, group_values)
+        self._host = HostWeights(
+            self._executable, graph.initializer, self._state_by_weight(), self._grouped, group_values
+        )
         self._infos = self._tensor_infos()
         used = {tensor for tensor, readers in self._executable.graph.consumers().items() if readers}
         self._inputs = {name: self._infos[name] for name, x in self._executable.graph.inputs.items() if x in used}
@@ -137,27 +130,9 @@ class Session(SessionWeights):
         self._require_prepared("loadEngineAndConnectStreams()")
         self._compiled.device.attach()
 
-    def _export(self) -> dict[str, Any]:
-        """A compilation takes seconds, so the file only says what was compiled, and loading compiles again."""
-        fingerprint = hashlib.sha256(self._serializeIr().encode()).hexdigest()
-        return {"format": "ipusim-popart-executable", "version": _EXPORT_FORMAT_VERSION, "graph": fingerprint}
-
     def compileAndExport(self, filename: str) -> None:
         self.prepareDevice(loadEngine=False)
         self.saveExecutable(filename)
-
-    def saveExecutable(self, path: str, savePopartMetadata: bool = True, saveVariables: bool = True) -> None:
-        self._require_prepared("saveExecutable()")
-        target = Path(path, "executable.popef") if Path(path).is_dir() else Path(path)
-        model_files.write_whole(target, json.dumps(self._export()).encode())
-
-    def loadExecutable(self, filename: str) -> None:
-        try:
-            saved = json.loads(Path(filename).read_bytes())
-        except (OSError, ValueError) as error:
-            raise popart_exception(f"Could not open file {filename} as an executable: {error}") from error
-        if saved != self._export():
-            raise popart_exception(f"{filename} was exported for another model or release. Export it again.")
 
     # Running
 
@@ -222,6 +197,10 @@ class Session(SessionWeights):
     def setRandomSeed(self, seedValue: int) -> None:
         if not 0 <= seedValue < 2**64:
             raise popart_exception(f"The random seed must be an unsigned 64-bit integer, not {seedValue}.")
+        draws = any(op.type == "Random" for op in self._executable.graph.all_ops())
+        if not self._prepared and (draws or self._options.enableStochasticRounding):
+            message = "Devicex::prepare() must be called before Devicex::setRandomSeed(uint64_t) is called."
+            raise with_advice(message, "Call prepareDevice() first.")
         self._compiled.random_state = (int(seedValue), 0)
 
     def getRandomSeed(self) -> int:
@@ -234,38 +213,6 @@ class Session(SessionWeights):
         if len(rngValue) != len(self.getRNGState()):
             raise popart_exception("Devicex::setRngStateValue received rngState of the wrong size: use getRNGState.")
         self._compiled.random_state = tuple(np.array(rngValue, np.uint32).view(np.uint64).tolist())
-
-    # Reports
-
-    def _serializeIr(self, format: IrSerializationFormat = IrSerializationFormat.JSON) -> str:
-        return serialize_ir(self._executable.graph, self._model.graph.name or "maingraph")
-
-    def getSerializedGraph(self) -> bytes:
-        self._require_report()
-        return self._serializeIr().encode()
-
-    def _require_report(self) -> None:
-        if not self._prepared:
-            raise popart_runtime_error("Session must have been prepared before a report can be fetched")
-
-    def getSummaryReport(self, resetProfile: bool = True) -> str:
-        self._require_report()
-        return self._compiled.summary_report()
-
-    def getReport(self) -> "pva.Report":
-        import pva
-
-        self._require_report()
-        return pva.Report(self._compiled.profile, self._run_names)
-
-    def getCycleCount(self, id: str = "") -> int:
-        if not self._options.instrumentWithHardwareCycleCounter:
-            raise popart_runtime_error(
-                "SessionOption 'instrumentWithHardwareCycleCounter' must be set to true in order to measure cycle count"
-            )
-        if not self._run_names:
-            raise popart_runtime_error("Must call run before getCycleCount.")
-        return self._compiled.profile.cycles
 
 
 class InferenceSession(Session):

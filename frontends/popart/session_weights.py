@@ -6,22 +6,16 @@ from popart import model_files
 from popart.exceptions import popart_runtime_error, with_advice
 from popart.host_weights import HostWeights
 from popart.saved_model import SavedModel
+from popart.session_part import SessionPart
 from popart.step_io import PyWeightsIO
 from popart.tensor_info import TensorInfo
 
 
-class SessionWeights:
+class SessionWeights(SessionPart):
     _host: HostWeights
     _saved_model: SavedModel
     _weights_are_constant: bool
     _variables: list[str]
-    _prepared = False
-
-    def _require_prepared(self, method: str) -> None:
-        if not self._prepared:
-            raise popart_runtime_error(
-                f"Call prepareDevice() first: Devicex::prepare() must be called before Devicex::{method} is called."
-            )
 
     def _require_writable(self, method: str, names: set[str]) -> None:
         if self._weights_are_constant and not names <= set(self._variables):

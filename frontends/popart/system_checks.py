@@ -59,7 +59,8 @@ def _stage(node: onnx.NodeProto) -> int:
 
 def _check_flow(nodes: list[onnx.NodeProto]) -> None:
     made_in = {name: _stage(node) for node in nodes for name in node.output}
-    for node, name in ((node, name) for node in nodes for name in node.input if made_in.get(name, 0) > _stage(node)):
+    backwards = ((node, name) for node in nodes for name in node.input if made_in.get(name, 0) > _stage(node))
+    for node, name in backwards:
         raise popart_exception(
             f"Tensor {name} is consumed in an earlier pipeline stage than it is produced: in stage {_stage(node)} by "
             f"{_described(node)}, from stage {made_in[name]}. To return to an IPU, use builder.pipelineStage."

@@ -88,8 +88,32 @@ def through_loop(builder, ids):
     return builder.aiOnnx.loop([*limits, ids[0]], 1, body)
 
 
-@pytest.mark.parametrize("make", [through_call, through_if, through_loop])
-def test_subgraphs(make):
+def through_scan(builder, ids):
+    body = builder.createSubgraphBuilder()
+    product = body.aiOnnx.mul([body.addInputTensor("FLOAT", [4]), body.addInputTensor("FLOAT", [4])])
+    body.addOutputTensor(product)
+    body.addOutputTensor(body.aiOnnx.sin([product]))
+    return builder.aiOnnx.scan([builder.aiOnnx.reducesum(ids[:1], [0], 0), ids[1]], 2, body, 1)
+
+
+def through_packed_data(builder, ids):
+    callback = builder.createSubgraphBuilder()
+    block = callback.addUntypedInputTensor()
+    callback.addOutputTensor(callback.aiOnnx.mul([block, callback.aiOnnx.reducesum([block], [1])]))
+    runs = [builder.aiOnnx.constant(np.uint32(values)) for values in ([0, 1], [1, 2])]
+    return builder.aiGraphcore.packedDataBlock([builder.aiOnnx.mul(ids), *runs, *runs], [2], 3, 1, callback)
+
+
+def through_one_hot_values(builder, ids):
+    values = builder.reshape_const(builder.aiOnnx, [builder.aiOnnx.mul(ids)], [6, 2])
+    indices, depth = (builder.aiOnnx.constant(np.int32(value)) for value in ([1, 3], 4))
+    return builder.aiOnnx.onehot([indices, depth, builder.aiOnnx.reducesum([values], [0], 0)])
+
+
+@pytest.mark.parametrize(
+    "make", [through_call, through_if, through_loop, through_scan, through_packed_data, through_one_hot_values]
+)
+def test_subgraphs_and_other_paths(make):
     assert_gradients_match_differences(make, [X, POSITIVE], 11)
 
 

@@ -41,6 +41,7 @@ SYSTEMS = {
     ),
     "one weight off the chip": (1, {"tensorLocationSettingsOverride": {"w1": OFF_CHIP.location}}, {"RemoteLoad"}),
     "io tiles": (1, {"numIOTiles": 1}, set()),
+    "io tiles meant for whole chips": (1, {"numIOTiles": 32}, set()),
     "replicated": (2, replicas(2), set()),
     "replicated pipelines": (6, PIPELINE | replicas(2), {"IpuCopy"}),
 }
@@ -91,7 +92,8 @@ def test_training(ipus, options, ops):
     assert_weights(read_weights(session, WEIGHTS), weights)
     assert_same([read_weights(session, ["Accl1___w1"])["Accl1___w1"]], [reference.state[weights["w1"]]["exp_avg"]])
     assert_has_ops(session, ops)
-    assert session.getReport().profile.cycles > 0
+    [run] = session.getReport().execution.runs
+    assert all(len(each.ipus) == ipus for each in run.steps) and any(each.ipus[0].cycles for each in run.steps)
 
 
 @pytest.mark.parametrize("reduction", [popart.ReductionType.Sum, popart.ReductionType.Mean])
@@ -150,6 +152,40 @@ def test_anchoring_gradients_moves_no_op():
     settings = {"device": model_device(numIPUs=3), "patterns": patterns, "loss": NET.loss}
     ops = ops_of(new_session(NET.builder, anchors, **settings, **PIPELINE, **accumulation(5)))
     assert "".join(op["attributes"]["__ipu_number"] for op in ops if op["type"] == "MatMul") == "01222110"
+
+
+def test_a_recomputing_pipeline_stashes_only_the_inputs_of_its_stages():
+    options = PIPELINE | accumulation(5) | {"autoRecomputation": popart.RecomputationType.Pipeline}
+    ops = ops_of(new_session(NET.builder, [], device=model_device(numIPUs=3), loss=NET.loss, **options))
+    assert [op["outputs"][0]["name"] for op in ops if op["type"] == "Stash"] == ["Stashed___x", "Stashed___Tanh:0_c1"]
+
+
+def test_streams_through_io_tiles():
+    builder, overlap = popart.Builder(), (popart.TileSet.IO, popart.ExchangeStrategy.OverlapInnerLoop)
+    x = builder.addInputTensor("FLOAT", [64, 64], popart.InputSettings(*overlap))
+    anchors = {builder.aiOnnx.matmul([x, x]): Return("All", *overlap)}
+    cycles = [
+        prepared(builder, anchors, batches=50, device=model_device(tilesPerIPU=32), numIOTiles=count)
+        .getReport()
+        .profile.cycles
+        for count in (0, 8)
+    ]
+    assert cycles[1] < cycles[0]
+
+
+def test_options_without_effect_change_no_weight_and_are_listed():
+    options = {
+        "explicitRecomputation": True,
+        "activationTensorLocationSettings": OFF_CHIP,
+        "batchSerializationSettings": popart.BatchSerializationSettings(2),
+        "executionPhaseSettings": popart.ExecutionPhaseSettings(3),
+        "replicatedGraphCount": 2,
+    }
+    step(session := prepared(NET.builder, [], loss=NET.loss, **options), data())
+    assert_weights(
+        read_weights(session, WEIGHTS), {x: WEIGHTS[x] - 0.1 * g for x, g in gradients(WEIGHTS, data()).items()}
+    )
+    assert all(name in session.getSummaryReport() for name in options)
 
 
 def test_the_forward_only_program_changes_no_weight():
@@ -227,6 +263,20 @@ def test_groups_of_replicas_train_their_own_weights(group, members, every_replic
     assert_same([found], [expected])
 
 
+def test_groups_of_replicas_keep_their_own_state_in_a_saved_model(tmp_path):
+    builder, start = popart.Builder(), floats(2, 3)
+    w = builder.addInitializedInputTensor(start, popart.VariableSettings(popart.CommGroup(Group.Ungrouped, 0)), "w")
+    loss = builder.aiOnnx.reducesum([builder.aiOnnx.mul([w, builder.addInputTensor("FLOAT", [3], "x")])])
+    optimizer = popart.SGD({"defaultMomentum": (0.5, True)})
+    for _ in range(2):
+        session = prepared(builder, [], device=model_device(numIPUs=2), loss=loss, optimizer=optimizer, **replicas(2))
+        step(session, {"x": VALUES[:2]})
+        session.modelToHost(tmp_path / "model.onnx")
+        builder = popart.Builder(tmp_path / "model.onnx")
+    session.readWeights(popart.PyWeightsIO({w: (found := np.empty_like(start))}))
+    assert_same([found], [start - 0.25 * VALUES[:2]])
+
+
 def test_a_broadcast_input_is_given_once_for_all_replicas():
     builder = popart.Builder()
     shared = builder.addInputTensor("FLOAT", [3], popart.InputSettings(popart.ReplicatedStreamMode.Broadcast), "shared")
@@ -238,6 +288,7 @@ def test_a_broadcast_input_is_given_once_for_all_replicas():
 
 def test_the_profile_is_the_native_one_and_is_written(tmp_path, monkeypatch):
     monkeypatch.setenv("IPUSIM_REPORT", str(tmp_path))
+    monkeypatch.setattr(popart.reporting, "_usages", [])
     options = PIPELINE | accumulation(5) | replicas(2)
     device = model_device(numIPUs=6)
     session = prepared(NET.builder, [NET.loss], batches=2, device=device, loss=NET.loss, **options)

@@ -27,6 +27,14 @@ def test_gradients_carry_the_loss_scale_and_a_weight_shows_its_update():
     assert_same(found.values(), [loss, 4 * gradient, np.float32(4), WEIGHTS["w0"] - 0.1 * gradient])
 
 
+def test_the_ir_shows_the_backward_pass_and_names_its_gradients():
+    backward = [
+        op for op in ops_of(new_session(NET.builder, [], loss=NET.loss)) if op["attributes"]["__pass"] == "backward"
+    ]
+    assert [op["attributes"]["__node_type"] for op in backward if op["type"] == "MatMul"] == ["MatMulGrad"] * 5
+    assert {GRADIENT + name for name in WEIGHTS} <= {x["name"] for op in backward for x in op["outputs"]}
+
+
 @pytest.mark.parametrize("reduction", [popart.ReductionType.Sum, popart.ReductionType.Mean])
 def test_accumulation(reduction):
     total = popart.reservedAccumPrefix() + "w1"
@@ -127,6 +135,8 @@ def test_dropout_drops_the_gradient_where_it_drops_the_value(drop, by_rows):
     loss = builder.aiGraphcore.identityloss([y], popart.ReductionType.Sum)
     recomputing = {"autoRecomputation": popart.RecomputationType.RecomputeAll}
     session = prepared(builder, [y, GRADIENT + "input"], loss=loss, **recomputing)
+    with pytest.raises(popart.popart_exception, match="must be called before Devicex::setRandomSeed"):
+        new_session(builder, [y], loss=loss).setRandomSeed(3)
     session.setRandomSeed(3)
     (dropped, gradient), again = step(session, feed).values(), step(session, feed)[y]
     assert np.unique(dropped) == pytest.approx([0, 4 / 3]) and (dropped == 0).mean() == pytest.approx(0.25, abs=0.03)
@@ -136,12 +146,18 @@ def test_dropout_drops_the_gradient_where_it_drops_the_value(drop, by_rows):
     assert np.array_equal(step(session, feed)[y], dropped)
 
 
-def test_batch_norm_keeps_running_statistics():
+@pytest.mark.parametrize("called", [False, True])
+def test_batch_norm_keeps_running_statistics(called):
     x, start = floats(4, 3, 5), {name: floats(3, low=0.5) for name in ("scale", "bias", "mean", "variance")}
 
     def make(builder, ids):
         parameters = [builder.addInitializedInputTensor(value, name) for name, value in start.items()]
-        y, *_ = builder.aiGraphcore.batchnormalization([*ids, *parameters], 5, momentum=0.8)
+        inner = builder.createSubgraphBuilder() if called else builder
+        operands = [inner.addUntypedInputTensor() for _ in range(5)] if called else [*ids, *parameters]
+        y, *_ = inner.aiGraphcore.batchnormalization(operands, 5, momentum=0.8)
+        if called:
+            inner.addOutputTensor(y)
+            [y] = builder.aiGraphcore.call([*ids, *parameters], 1, inner)
         return builder.aiGraphcore.l1loss([y], 1.0)
 
     builder, [loss], feed = build(make, x)
