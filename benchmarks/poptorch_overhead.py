@@ -28,6 +28,33 @@ def native_compile(model, tokens):
     return executable
 
 
+class WithLoss(torch.nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, tokens):
+        return poptorch.identity_loss(self.model(tokens).pooler_output, "mean")
+
+
+def fastest(*functions, rounds):
+    """The functions take turns, so that a busy machine slows them alike."""
+    return map(min, zip(*([timed(function)[0] for function in functions] for _ in range(rounds)), strict=True))
+
+
+def training_seconds(model, tokens):
+    """A step and a new learning rate through poptorch, and a native run of the same executable."""
+    optimizer = poptorch.optim.SGD(model.parameters(), lr=1e-5)  # With state, float BERT would not fit on one chip.
+    wrapped = poptorch.trainingModel(WithLoss(model.train()), optimizer=optimizer)
+    wrapped(tokens)
+    native = wrapped._compiled.executable
+    return fastest(
+        lambda: (wrapped(tokens), wrapped.setOptimizer(optimizer)),
+        lambda: native.run({"tokens": tokens.numpy()}),
+        rounds=5,
+    )
+
+
 def main():
     # Both paths first handle a tiny model, so that neither pays for the other's imports.
     native_compile(torch.nn.Linear(2, 2).eval(), torch.ones(1, 2))
@@ -40,12 +67,13 @@ def main():
     native_seconds, executable = timed(lambda: native_compile(model, tokens))
     inputs = dict.fromkeys(executable.inputs, tokens.numpy())
     executable.run(inputs)
-    pairs = [(timed(lambda: wrapped(tokens))[0], timed(lambda: executable.run(inputs))[0]) for _ in range(7)]
-    warm_seconds, run_seconds = map(min, zip(*pairs, strict=True))
+    warm_seconds, run_seconds = fastest(lambda: wrapped(tokens), lambda: executable.run(inputs), rounds=7)
+    step_seconds, native_step_seconds = training_seconds(model, tokens)
 
     for name, own, against, other, goal in (
         ("first call", first_seconds, "torch's export and the native compile", native_seconds, FIRST_GOAL),
         ("warm call", warm_seconds, "the native run", run_seconds, WARM_GOAL),
+        ("training step", step_seconds, "the native run", native_step_seconds, WARM_GOAL),
     ):
         print(f"{name}: {own:.2f} s, {own / other:.2f}x {against} ({other:.2f} s); the goal is at most {goal}x")
 

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from ipucompiler.importer.model_files import Model
 from popart import initializers, model_files
 from popart.compiled_model import CompiledModel
 from popart.dataflow import AnchorReturnType, DataFlow
@@ -53,7 +52,7 @@ def compile_captured(
         disable_passes=patterns(options).disabled_passes(),
         on_pass=dot_writer(session),
         seed=torch.initial_seed() if options.random_seed is None else options.random_seed,
-        off_chip=_off_chip(model, session, captured),
+        off_chip=[name for name in initializers.off_chip(model.proto.graph, session) if name in weights],
         **({"train": {**train, "loss": captured.loss}} if train else {}),
     )
     for name, (_, leaf) in zip(captured.outputs, named_leaves(captured.results, ""), strict=True):
@@ -62,13 +61,6 @@ def compile_captured(
     compiled.without_effect += _without_effect(captured, options, session)
     compiled.prepare()
     return compiled
-
-
-def _off_chip(model: Model, session: SessionOptions, captured: Captured) -> list[str] | None:
-    """None leaves it to the compiler: in phased execution, weights are off the chip unless the script says not."""
-    if not {"weightTensorLocationSettings", "tensorLocationSettingsOverride"} & session.model_fields_set:
-        return None
-    return [name for name in initializers.off_chip(model.proto.graph, session) if name in captured.weights]
 
 
 def _check_buffers(captured: Captured, updates: Mapping[str, str], options: Options) -> None:

@@ -4,8 +4,9 @@ After a training step each tensor takes on a subclass that notices its next use.
 yet no script sees an old value.
 """
 
+import contextlib
 import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -17,7 +18,6 @@ _WITHOUT_VALUES = (
     *(getattr(torch.Tensor, name).__get__ for name in ("shape", "dtype", "device", "requires_grad", "is_leaf", "grad")),
 )
 """What can be asked of a tensor without fetching it, as `zero_grad` does at each step."""
-_STORES = ("_parameters", "_buffers")
 
 
 class Mirror:
@@ -29,7 +29,8 @@ class Mirror:
 
     def __init__(self, fetch: Callable[[], None], module: torch.nn.Module | None = None) -> None:
         self._fetch = fetch
-        self._owners = [vars(part) for part in module.modules()] if module else []
+        owners = [vars(part) for part in module.modules()] if module is not None else []
+        self._stores = [(owner, store) for owner in owners for store in ("_parameters", "_buffers") if owner[store]]
         self._stale: list[torch.Tensor] = []
         self._stale_classes: dict[type, type] = {}
         self._seen = Mirror._last_change
@@ -39,35 +40,37 @@ class Mirror:
         return bool(self._stale)
 
     def mark_stale(self, tensors: Iterable[torch.Tensor]) -> None:
-        self._stale = list(tensors)
-        for tensor in self._stale:
+        tensors = list(tensors)
+        for tensor in tensors:
+            tensor.data_ptr()  # A use, so that any other mirror of it catches up and lets go.
+        self._stale = tensors
+        for tensor in tensors:
             tensor.__class__ = self._stale_class(type(tensor))
-        stale = set(map(id, self._stale))
-        for owner, store in itertools.product(self._owners, _STORES):
-            if not stale.isdisjoint(map(id, dict.values(owner[store]))):
-                owner[store] = _NoticingStore(owner[store], self.catch_up)
+        for owner, store in self._stores:
+            owner[store] = _NoticingStore(owner[store], self.catch_up)
 
-    def release(self) -> list[torch.Tensor]:
-        """The tensors become ordinary ones again, with the values that they have on the host."""
-        released, self._stale = self._stale, []
-        for tensor in released:
+    @contextlib.contextmanager
+    def released(self) -> Iterator[None]:
+        """The tensors become ordinary ones again, with the host's values. After an error they are stale as before."""
+        tensors, self._stale = self._stale, []
+        for tensor in tensors:
             tensor.__class__ = type(tensor).__bases__[0]
-        for owner, store in itertools.product(self._owners if released else (), _STORES):
-            if isinstance(owner[store], _NoticingStore):
-                owner[store] = dict(dict.items(owner[store]))
-        return released
+        for owner, store in self._stores if tensors else ():
+            owner[store] = dict(dict.items(owner[store]))
+        try:
+            yield
+        except BaseException:
+            if tensors:
+                self.mark_stale(tensors)
+            raise
 
     def catch_up(self) -> bool:
         """Fetches the values if the tensors are stale, and says whether they were."""
-        if not (released := self.release()):
+        if not self.is_stale:
             return False
-        try:
-            # The read may come in the middle of a trace, which must not see the copy.
-            with _disable_current_modes(), torch._C.DisableTorchFunction():
-                self._fetch()
-        except BaseException:
-            self.mark_stale(released)
-            raise
+        # The read may come in the middle of a trace, which must not see the copy.
+        with self.released(), _disable_current_modes(), torch._C.DisableTorchFunction(), torch.inference_mode(False):
+            self._fetch()
         return True
 
     def announce(self, tensors: Iterable[torch.Tensor]) -> None:

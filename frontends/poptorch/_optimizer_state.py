@@ -67,15 +67,16 @@ class OptimizerState:
             logger.debug("Writing optimiser state tensors from host to IPU.")
         with as_poptorch_errors():
             self._training.restart(arrays, steps)
-        for weight, entry in entries.items():
-            # NumPy's zeros take no memory until they are used.
-            shape = self._parameters[weight].shape
-            entry |= {key: torch.from_numpy(np.zeros(shape, np.float32)) for key in self._variables[weight]}
-            entry["step"] = torch.tensor(0.0)
         self._entries, self._steps = entries, steps
-        self.mirror.mark_stale(
-            entries[weight][key] for weight, keys in self._variables.items() for key in (*keys, "step")
-        )
+        self.mirror.mark_stale(tensor for weight in entries for tensor in self._add_placeholders(weight))
+
+    @torch.inference_mode(False)
+    def _add_placeholders(self, weight: str) -> list[torch.Tensor]:
+        """NumPy's zeros take no memory until they are used."""
+        shapes = dict.fromkeys(self._variables[weight], tuple(self._parameters[weight].shape)) | {"step": ()}
+        placeholders = {key: torch.from_numpy(np.zeros(shape, np.float32)) for key, shape in shapes.items()}
+        self._entries[weight] |= placeholders
+        return list(placeholders.values())
 
     def _array(self, weight: str, entry: Mapping[str, Any], key: str) -> np.ndarray:
         shape = self._parameters[weight].shape

@@ -41,7 +41,7 @@ class Program:
             self.compiled.device.detach()
         if self.trainer:
             self.trainer.attach(self.compiled.executable.training)
-        self.weights = Weights(module, captured, self.compiled, fetch)
+        self.weights = Weights(module, captured, self.compiled, self.trained, fetch)
         self._anchor_names = {
             short_name: captured.anchor_name(name, self.trained)
             for short_name, (name, *_) in options.anchored_tensors.items()
@@ -85,7 +85,7 @@ class Program:
             results = self.compiled.run(inputs)
         if self.trainer:
             self.trainer.state.count_steps(self._options.device_iterations)
-            self.weights.changed_on_device([*self.trained, *self.captured.updates.keys() - tensors.keys()])
+            self.weights.after_training_step()
         return results
 
     def _sources(self) -> np.ndarray:

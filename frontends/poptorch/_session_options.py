@@ -60,9 +60,11 @@ def _of_system(options: Options, placement: Placement, training: bool) -> dict[s
     settings["enablePipelining"] = placement.mode == ExecutionMode.Pipelined
     if training and placement.mode == ExecutionMode.Pipelined:
         settings["autoRecomputation"] = popart_enums.RecomputationType.Pipeline
+    default_location = {"onChip": 0} if placement.mode == ExecutionMode.Phased else {}
     for kind, name in _LOCATIONS.items():
-        if given := getattr(options.TensorLocations, f"location_{kind}"):
-            settings[f"{name}TensorLocationSettings"] = _location(given)
+        given = getattr(options.TensorLocations, f"location_{kind}")
+        if location := (default_location | given if training or kind == "weight" else given):
+            settings[f"{name}TensorLocationSettings"] = _location(location)
     return settings
 
 

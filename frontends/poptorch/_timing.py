@@ -16,11 +16,16 @@ class Timing(abc.ABC):
     @abc.abstractmethod
     def _compiled(self) -> CompiledModel: ...
 
+    @property
+    def _iterations(self) -> int:
+        """Replicas run side by side, so these are the micro-batches of one."""
+        return self._compiled.batches // self._compiled.replicas
+
     def _iteration_seconds(self) -> tuple[float, float, float]:
         """Input, compute and output. The time on the host link is shared between its directions by bytes."""
         compiled = self._compiled
         cycles = compiled.profile.to_dict()["cycles"]
-        seconds = compiled.profile.seconds / compiled.batches
+        seconds = compiled.profile.seconds / self._iterations
         host = seconds * cycles["host"] / max(cycles["total"], 1)
         sent, received = _bytes(compiled.executable.inputs), _bytes(compiled.executable.outputs)
         inbound = host * sent / max(sent + received, 1)
@@ -49,7 +54,7 @@ class Timing(abc.ABC):
             "output_complete": (executable.outputs, period),
         }
         return {
-            name: [[iteration * period + offset for iteration in range(self._compiled.batches)] for _ in streams]
+            name: [[iteration * period + offset for iteration in range(self._iterations)] for _ in streams]
             for name, (streams, offset) in events.items()
         }
 

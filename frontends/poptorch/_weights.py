@@ -25,36 +25,49 @@ def _host_tensors(module: torch.nn.Module, names: Iterable[str]) -> dict[str, to
 
 
 class Weights:
-    """`fetch` is the executor's `copyWeightsToHost`, which the first use of a trained weight calls."""
+    """`fetch` is the executor's `copyWeightsToHost`, which the first use of a weight after a training step calls."""
 
     def __init__(
-        self, module: torch.nn.Module, captured: Captured, compiled: CompiledModel, fetch: Callable[[], None]
+        self,
+        module: torch.nn.Module,
+        captured: Captured,
+        compiled: CompiledModel,
+        trained: list[str],
+        fetch: Callable[[], None],
     ) -> None:
         self._module = module
         self._captured = captured
         self._variables = compiled.executable.variables
         self.writable = [name for name in captured.weights if name in self._variables]
+        self._learnt = [*trained, *(name for name in self.writable if name in captured.updates)] if trained else []
         self.mirror = Mirror(fetch, module)
-        self._known = self._tensors(captured.weights)  # Asking the module for them would fetch them.
+        self._known: dict[str, torch.Tensor] = {}  # Asking the module for its tensors would fetch their values.
+        self._look_up(captured.weights)
 
-    def _tensors(self, names: Iterable[str]) -> dict[str, torch.Tensor]:
-        return _host_tensors(self._module, names)
+    def _look_up(self, names: list[str]) -> dict[str, torch.Tensor]:
+        tensors = _host_tensors(self._module, names)
+        self._known |= tensors
+        return tensors
 
     def upload(self, names: list[str]) -> None:
         if constants := [name for name in names if name not in self._variables]:
             raise Error(f"Cannot write '{constants[0]}' when PopART's constantWeights is set. Call destroy() instead.")
-        self._known |= self._tensors(names)
-        arrays = {name: to_array(self._known[name]) for name in names}
+        arrays = {name: to_array(tensor) for name, tensor in self._look_up(names).items()}
         self._captured.check_weights(arrays)
         with as_poptorch_errors():
             for name, array in arrays.items():
                 self._variables[name] = array
 
+    def overwrite_device(self) -> None:
+        with self.mirror.released():
+            self.upload(self._captured.weights)
+        self.mirror.mark_seen()
+
     def download(self) -> None:
-        self.mirror.release()
-        self.follow_others()
-        for name, tensor in self._tensors(self.writable).items():
-            tensor.detach().copy_(torch.from_numpy(np.asarray(self._variables[name])))
+        with self.mirror.released():
+            self.follow_others()
+            for name, tensor in self._look_up(self._learnt or self.writable).items():
+                tensor.detach().copy_(torch.from_numpy(self._variables[name]))
 
     def arrays(self) -> dict[str, np.ndarray]:
         """The device's values, with the host's in place of those that were compiled in."""
@@ -69,20 +82,12 @@ class Weights:
             self.upload(names)
         self.mirror.mark_seen()
 
-    def overwrite_device(self) -> None:
-        released = self.mirror.release()
-        try:
-            self.upload(self._captured.weights)
-        except BaseException:
-            self.mirror.mark_stale(released)
-            raise
-        self.mirror.mark_seen()
-
     def announce(self) -> None:
-        self.mirror.announce(self._tensors(self._captured.weights).values())
+        self.mirror.announce(self._known.values())
 
-    def changed_on_device(self, names: list[str]) -> None:
+    def after_training_step(self) -> None:
+        """Frozen weights are watched too: whoever changes one is about to copy them all to the device."""
         if not self.mirror.is_stale:
-            tensors = self._tensors(names).values()
-            self.mirror.announce(tensors)
-            self.mirror.mark_stale(tensors)
+            tensors = self._look_up(self._captured.weights)
+            self.mirror.announce(tensors[name] for name in self._learnt)
+            self.mirror.mark_stale(tensors.values())

@@ -57,6 +57,10 @@ class PoplarExecutor(Timing):
             raise AttributeError(f"This PoplarExecutor has no attribute '{name}'.")
         return getattr(self._module, name)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has no device, and compiles for itself."""
+        return vars(self) | {"_built": None}
+
     def __repr__(self) -> str:
         return module_repr(self._module)
 

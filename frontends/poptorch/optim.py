@@ -52,6 +52,9 @@ _TYPES = "accum_type first_order_momentum_accum_type second_order_momentum_accum
 class Optimizer(torch.optim.Optimizer):
     """A subclass names its parameters in order. Each defaults to None, which stands for its usual value."""
 
+    loss_scaling: float
+    bias_correction: bool
+    use_combined_accum: bool
     _PARAMETERS: ClassVar[inspect.Signature]
     _GROUP_DEFAULTS: ClassVar[dict[str, Any]] = {}
     """The settings of each parameter group that torch's class lacks."""
@@ -108,7 +111,7 @@ class Optimizer(torch.optim.Optimizer):
             "state": state,
             "ipu_names": names,
             "ipu_state": {name: state[index][key] for name, index, key in _named_state(state, names)},
-            "ipu_param": {"lossScaling_FLOAT": torch.tensor(float(vars(self)["loss_scaling"]))},
+            "ipu_param": {"lossScaling_FLOAT": torch.tensor(float(self.loss_scaling), dtype=torch.float64)},
         }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -119,6 +122,8 @@ class Optimizer(torch.optim.Optimizer):
                 "Only IPU optimizer states can be loaded onto the IPU. Load this one into a torch.optim optimizer."
             )
         super().load_state_dict(state_dict)
+        if state_dict["ipu_param"]:
+            self.loss_scaling = float(state_dict["ipu_param"]["lossScaling_FLOAT"])
         # torch has cast the state to the type of the weights, and half would lose it.
         weights = [weight for group in self.param_groups for weight in group["params"]]
         self._weight_names = dict(state_dict.get("ipu_names", self._weight_names))
@@ -140,7 +145,7 @@ class SGD(
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        if not (vars(self)["use_combined_accum"] or self.variable_attrs.isConstant("velocity_scaling")):
+        if not (self.use_combined_accum or self.variable_attrs.isConstant("velocity_scaling")):
             logger.warning("velocity_scaling value ignored when use_combined_accum is False: loss_scaling is used.")
 
 
@@ -197,7 +202,7 @@ class LAMB(Optimizer, parameters=f"lr betas eps weight_decay bias_correction los
         moments = []
         for key, beta, value in zip(("exp_avg", "exp_avg_sq"), group["betas"], (gradient, gradient**2), strict=True):
             state[key] = beta * state.get(key, 0) + (1 - beta) * value
-            moments.append(state[key] / (1 - beta**step) if vars(self)["bias_correction"] else state[key])
+            moments.append(state[key] / (1 - beta**step) if self.bias_correction else state[key])
         direction = moments[0] / (moments[1].sqrt() + group["eps"]) + group["weight_decay"] * weight
         weight_norm, direction_norm = weight.norm().clamp(max=group["max_weight_norm"]), direction.norm()
         trust = weight_norm / direction_norm if weight_norm and direction_norm else 1

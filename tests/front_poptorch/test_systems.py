@@ -70,6 +70,7 @@ def test_pipelined_inference_with_a_proportion_for_each_ipu(tmp_path):
     assert (first["ipu"], second["ipu"]) == (0, 1)
     assert second["plan"]["budget_bytes"] / first["plan"]["budget_bytes"] == pytest.approx(4, rel=0.01)
     assert "IpuCopy" in {op["type"] for op in ir_ops(executor)}
+    assert 2 * executor.getLatency()[2] == pytest.approx(profile_of(executor)["seconds"])
     executor.save(tmp_path)
     assert profile_of(poptorch.load(tmp_path))["cycles"] == profile_of(executor)["cycles"]
 
@@ -111,15 +112,15 @@ def test_recomputation_starts_from_the_checkpoint():
         x = poptorch.recomputationCheckpoint(self.first(x).sin().sin())
         return poptorch.identity_loss(x.cos().cos(), "mean")
 
-    model, x, sines = Module(forward, first=nn.Linear(4, 4)), torch.randn(3, 4), []
+    model, x, matmuls = Module(forward, first=nn.Linear(4, 4)), torch.randn(3, 4), []
     for each, recomputation in ((twin := copy.deepcopy(model), 0), (model, 1)):
         options = poptorch.Options()
         options._Popart.set("autoRecomputation", recomputation)
         executor = poptorch.trainingModel(each, options)
         executor(x)
-        sines.append(sum(op["name"].startswith("first/") for op in ir_ops(executor) if "MatMul" in op["type"]))
+        matmuls.append(sum(op["name"].startswith("first/") for op in ir_ops(executor) if "MatMul" in op["type"]))
         assert ("recomputationCheckpoint" in str(executor.getProfile())) == (not recomputation)
-    assert sines == [2, 3]
+    assert matmuls == [2, 3]
     assert_same_weights(model, twin)
 
 

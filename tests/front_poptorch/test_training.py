@@ -116,6 +116,32 @@ def test_inference_model_follows_the_training_model():
     assert_same_weights(model, reference)
 
 
+def test_writing_a_frozen_weight_loses_neither_it_nor_the_trained_ones():
+    reference = copy.deepcopy(model := regression())
+    frozen, (batch,) = model.net[0].requires_grad_(False).bias, batches(1)
+    executor, expected = poptorch.trainingModel(model), torch.optim.SGD(reference.net[2].parameters(), lr=0.01)
+    for _ in range(2):
+        with torch.inference_mode():
+            executor(*batch)
+        torch_step(reference, expected, *batch)
+        for bias in (frozen, reference.net[0].bias.data):
+            bias.add_(1)
+        executor.copyWeightsToDevice()
+    assert_close(executor(*batch), reference(*batch))
+
+
+def test_two_training_models_take_turns_on_one_module():
+    reference = copy.deepcopy(model := regression())
+    executors = [
+        poptorch.trainingModel(model, optimizer=torch.optim.SGD(model.net[at].parameters(), 0.1)) for at in (0, 2)
+    ]
+    for batch in batches(2):
+        for executor, at in zip(executors, (0, 2), strict=True):
+            executor(*batch)
+            torch_step(reference, torch.optim.SGD(reference.net[at].parameters(), 0.1), *batch)
+    assert_same_weights(model, reference)
+
+
 def test_dropout_masks_the_gradient_as_it_masked_the_values():
     def forward(self):
         dropped = self.dropout(self.weight)
