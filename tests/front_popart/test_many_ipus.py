@@ -160,6 +160,18 @@ def test_a_recomputing_pipeline_stashes_only_the_inputs_of_its_stages():
     assert [op["outputs"][0]["name"] for op in ops if op["type"] == "Stash"] == ["Stashed___x", "Stashed___Tanh:0_c1"]
 
 
+def test_a_pipeline_that_never_drains_is_a_real_plan():
+    train = {"optimiser": "adam", "loss": NET.loss}
+    options = {"train": train, "pipeline": True, "iterations": 5, "outputs": [NET.loss]}
+    runs = [
+        ipusim.compile(NET.builder.getModelProto(), model_device(numIPUs=3).device, **options).run(
+            data(5), tile_exact=exact
+        )
+        for exact in (False, True)
+    ]
+    assert_same(runs[1].values(), runs[0].values())
+
+
 def test_streams_through_io_tiles():
     builder, overlap = popart.Builder(), (popart.TileSet.IO, popart.ExchangeStrategy.OverlapInnerLoop)
     x = builder.addInputTensor("FLOAT", [64, 64], popart.InputSettings(*overlap))

@@ -143,8 +143,9 @@ def _keep_assignments_at_home(graph: Graph, stage_ipus: Sequence[int] | None) ->
 
 
 def sort_by_stage(graph: Graph) -> None:
+    """A pipeline's copies come last in their stage, as they do in time."""
     micro_batch, update = graph.sections()
-    graph.ops = [*sorted(micro_batch, key=lambda op: op.stage), *update]
+    graph.ops = [*sorted(micro_batch, key=lambda op: (op.stage, stage_of_result(op))), *update]
 
 
 def stage_of_result(op: Op) -> int:
