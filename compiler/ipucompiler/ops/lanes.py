@@ -146,10 +146,11 @@ def _infer_put(op: Op) -> Results:
 def _put(op: Op, x: np.ndarray, indices: np.ndarray, updates: np.ndarray, start: int | None = None) -> np.ndarray:
     if not updates.size:
         return x
-    axis, places = op.attrs["axis"], list(np.indices(updates.shape, sparse=True))
+    axis = op.attrs["axis"]
+    places: list[np.ndarray] = list(np.indices(updates.shape, sparse=True))
     places[axis] = _positions(op, indices) - (start or 0)
     # On flat arrays, the last of several writes wins, and ufunc.at takes its fast path.
-    result, flat = x.flatten(), np.ravel_multi_index(tuple(places), x.shape, "clip")
+    result, flat = x.flatten(), np.ravel_multi_index(tuple(places), x.shape, mode="clip")
     is_here = (
         ... if start is None else np.broadcast_to((places[axis] >= 0) & (places[axis] < x.shape[axis]), flat.shape)
     )
