@@ -102,7 +102,7 @@ def _without_effect(captured: Captured, options: Options, session: SessionOption
     names += [key for key in options._Popart.options if key in POPART_KEYS_WITHOUT_EFFECT]
     if captured.has_checkpoints and session.autoRecomputation == RecomputationType.NoRecompute:
         names.append("recomputationCheckpoint (autoRecomputation is off)")
-    return [*names, *captured.without_effect]
+    return [*names, *options._execution_strategy.set_in_vain(), *captured.without_effect]
 
 
 def _anchors(captured: Captured, options: Options, trained: list[str]) -> dict[str, AnchorReturnType]:

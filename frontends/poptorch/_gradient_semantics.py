@@ -73,7 +73,7 @@ class GradientSemantics(TorchFunctionMode):
         slope = (fixed - target) / (fixed * (1 - fixed)).clamp_min(_SMALLEST_VARIANCE)
         losses = F.binary_cross_entropy(fixed, target.float(), reduction="none") + (wide - fixed) * slope
         losses = losses if weight is None else losses * weight
-        reduced = {"mean": torch.mean, "sum": torch.sum, "none": torch.clone}[reduction](losses)
+        reduced = (losses, losses.mean(), losses.sum())[torch.nn._reduction.get_enum(reduction)]
         return reduced.to(torch.promote_types(chances.dtype, target.dtype))
 
     def _embedding(

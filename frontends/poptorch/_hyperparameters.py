@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 
 from poptorch import optim
@@ -107,11 +108,20 @@ def _of_group(optimizer: torch.optim.Optimizer, given: Mapping[str, Any]) -> dic
 
 def settings_by_weight(optimizer: torch.optim.Optimizer, groups: list[list[str]]) -> dict[str, dict[str, Any]]:
     """Each weight's settings, under torch's names. The weights of a group share one dict."""
-    by_weight = {}
+    by_weight: dict[str, dict[str, Any]] = {}
     for group, names in zip(optimizer.param_groups, groups, strict=True):
-        settings = {name: group.get(name) for name in optimizer.defaults}
+        settings = {name: plain(group.get(name)) for name in optimizer.defaults}
         by_weight |= dict.fromkeys(names, settings | {"loss_scaling": own_setting(optimizer, "loss_scaling")})
     return by_weight
+
+
+def plain(value: Any) -> Any:
+    """A setting as JSON data."""
+    if isinstance(value, tuple | list):
+        return [plain(item) for item in value]
+    if isinstance(value, torch.Tensor | np.generic):
+        return value.item()
+    return str(value) if isinstance(value, torch.dtype) else value
 
 
 def is_constant(optimizer: torch.optim.Optimizer, name: str, value: Any) -> bool:

@@ -25,13 +25,13 @@ class OptimizerRecord:
     def of(cls, optimizer: torch.optim.Optimizer, parameters: Mapping[str, torch.Tensor]) -> "OptimizerRecord":
         kind = read.kind_of(optimizer)
         groups = [
-            {name: _plain(group[name]) for name in optimizer.defaults if name in group} | {"params": names}
+            {name: read.plain(group[name]) for name in optimizer.defaults if name in group} | {"params": names}
             for group, names in zip(optimizer.param_groups, read.trained_groups(optimizer, parameters), strict=True)
         ]
         variable = {name for group in groups for name in group if not read.is_constant(optimizer, name, group[name])}
         if not read.is_constant(optimizer, "loss_scaling", read.own_setting(optimizer, "loss_scaling")):
             variable.add("loss_scaling")
-        own = {name: _plain(read.own_setting(optimizer, name)) for name in _CLASSES[kind]._own_settings()}
+        own = {name: read.plain(read.own_setting(optimizer, name)) for name in _CLASSES[kind]._own_settings()}
         state = {
             f"{key}/{name}": value.detach().numpy()
             for name, weight in parameters.items()
@@ -56,11 +56,3 @@ class OptimizerRecord:
             key, _, name = path.partition("/")
             optimizer.state[parameters[name]][key] = torch.tensor(array)
         return optimizer
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, tuple | list):
-        return [_plain(item) for item in value]
-    if isinstance(value, torch.Tensor | np.generic):
-        return value.item()
-    return str(value) if isinstance(value, torch.dtype) else value

@@ -88,7 +88,8 @@ def _location(given: Mapping[str, int]) -> TensorLocationSettings:
             "On" if given.get("useReplicatedTensorSharding") else "Off"
         ],
     )
-    return TensorLocationSettings(location, **{key: count for key, count in given.items() if key.startswith("min")})
+    least_sizes = {key: count for key, count in given.items() if key.startswith("minElements")}
+    return TensorLocationSettings(location=location, **least_sizes)
 
 
 def _set(session: SessionOptions, key: str, value: Any) -> None:

@@ -64,6 +64,10 @@ class PoplarExecutor(Timing):
     def __repr__(self) -> str:
         return module_repr(self._module)
 
+    def train(self, mode: bool = True) -> torch.nn.Module:
+        self._was_in_training_mode |= mode
+        return self._module.train(mode)
+
     # Compiling
 
     def isCompiled(self) -> bool:

@@ -62,6 +62,10 @@ class ExecutionStrategy:
                 require(block not in self._by_block, f"Block '{block}' is associated with more than one stage.")
                 self._by_block[block] = entry
 
+    def set_in_vain(self) -> list[str]:
+        """The setters without effect that the script has used."""
+        return []
+
     def stage(self, block_id: str) -> Stage:
         require(block_id in self._by_block, f"Unknown block '{block_id}'. The strategy has {list(self._by_block)}.")
         return self._by_block[block_id][0]
@@ -112,11 +116,19 @@ class _PhasedExecution(ExecutionStrategy):
             for phase in phases
         ]
         self.separate_backward_phase = False
+        self.tensors_liveness = Liveness.AlwaysLive
         super().__init__(
             (stage, number, index)
             for index, phase in enumerate(self._phases)
             for number, stage in enumerate(phase.stages)
         )
+
+    def set_in_vain(self) -> list[str]:
+        used = {
+            "useSeparateBackwardPhase": self.separate_backward_phase,
+            "setTensorsLiveness": self.tensors_liveness != Liveness.AlwaysLive,
+        }
+        return [name for name, is_used in used.items() if is_used]
 
     def phase(self, phase: int) -> Phase:
         require(0 <= phase < len(self._phases), f"There are {len(self._phases)} phases, so no phase {phase}.")
@@ -133,8 +145,6 @@ class ParallelPhasedExecution(_PhasedExecution):
 
 class SerialPhasedExecution(_PhasedExecution):
     """All phases run on the same IPUs."""
-
-    tensors_liveness = Liveness.AlwaysLive
 
     def setTensorsLiveness(self, liveness: Liveness) -> Self:
         require(isinstance(liveness, Liveness), f"setTensorsLiveness takes a poptorch.Liveness, not {liveness!r}.")

@@ -133,6 +133,15 @@ def test_replicas_of_a_group_share_their_input(grouping, rows):
     assert poptorch.inferenceModel(nn.ReLU(), options)(torch.arange(4.0)).tolist() == rows + [2 + row for row in rows]
 
 
+def test_phase_settings_without_effect_are_listed():
+    strategy = phases(poptorch.SerialPhasedExecution, 0, 0, 0).setTensorsLiveness(poptorch.Liveness.OffChipAfterFwd)
+    options = poptorch.Options().setExecutionStrategy(strategy)
+    options.TensorLocations.setWeightLocation(poptorch.TensorLocationSettings().useOnChipStorage())
+    executor = compiled(in_blocks(), *batches(1)[0], options=options)
+    assert "without effect on a simulator: setTensorsLiveness." in str(executor.getProfile())
+    assert profile_of(executor)["system"]["streaming_bytes"] == 0
+
+
 def test_io_tiles_overlap_transfers():
     def forward(x):
         return poptorch.set_overlap_for_input(x, poptorch.OverlapMode.OverlapDeviceIterationLoop).sin()
