@@ -97,7 +97,7 @@ def popart_session(job: Job, ipus: int = 1, train: bool = False):
     }
     if train:
         loss = builder.aiGraphcore.l1loss(["y"], 1.0)
-        session = popart.TrainingSession(builder.getModelProto(), loss=loss, optimizer=popart.Adam(), **shared)
+        session = popart.TrainingSession(builder.getModelProto(), loss=loss, optimizer=popart.Adam({}), **shared)
     else:
         session = popart.InferenceSession(builder.getModelProto(), **shared)
     session.prepareDevice()

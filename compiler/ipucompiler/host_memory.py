@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable
 
+import numpy as np
+
 from ipucompiler.errors import Error
 from ipucompiler.formats import held_as
 from ipucompiler.graph import Tensor
@@ -28,3 +30,11 @@ def require_bytes(needed_bytes: int, task: str) -> None:
             f"{task} needs about {needed_bytes / 2**30:,.1f} GiB of host memory, and {free_bytes / 2**30:,.1f} GiB"
             " is free. Use smaller shapes, or profile without computing values."
         )
+
+
+def keep_freed_pages() -> None:
+    """Otherwise the pages of each op's result go back to the system, and faulting them in again takes a third of a run.
+
+    glibc keeps twice as much as the largest block, of up to 32 MiB, that was freed so far (see mallopt(3)).
+    """
+    np.empty(31 * 2**20, np.uint8)

@@ -35,6 +35,7 @@ class Runner:
         graph, options = self.program.graph, self.program.options
         streams, leading = feeds.micro_batches(inputs, graph.inputs, options.micro_batches, options.replicas)
         self._check_host_memory(tile_exact)
+        host_memory.keep_freed_pages()
         outputs = {
             name: np.empty((options.micro_batches, options.replicas, *tensor.shape), tensor.host_dtype)
             for name, tensor in graph.outputs.items()
