@@ -12,10 +12,10 @@ from popart.compiled_model import CompiledModel
 from popart.ir_json import serialize_ir
 from poptorch import _archive
 from poptorch._captured import Captured
+from poptorch._compiled_module import CompiledModule
 from poptorch._hooks import compile_hooks
 from poptorch._hyperparameters import kind_of
 from poptorch._logging import follow_environment, logger
-from poptorch._program import Program
 from poptorch._timing import Timing
 from poptorch.enums import ConnectionType
 from poptorch.errors import Error, UsageError, as_poptorch_errors, require
@@ -36,7 +36,7 @@ class PoplarExecutor(Timing):
         self._options = options
         self._optimizer = optimizer
         self._was_in_training_mode = model.training
-        self._built: Program | None = None
+        self._built: CompiledModule | None = None
         self._compile_seconds = 0.0
 
     @property
@@ -74,14 +74,14 @@ class PoplarExecutor(Timing):
         return self._built is not None
 
     @property
-    def _program(self) -> Program:
+    def _on_device(self) -> CompiledModule:
         if self._built is None:
             raise UsageError("Model has not been compiled or has been destroyed. Call it, or its compile method.")
         return self._built
 
     @property
     def _compiled(self) -> CompiledModel:
-        return self._program.compiled
+        return self._on_device.compiled
 
     def compile(self, *args: Any, **kwargs: Any) -> None:
         """Compiles for arguments like these, without running."""
@@ -99,7 +99,7 @@ class PoplarExecutor(Timing):
             self._compile_seconds = time.perf_counter() - started
 
     def _build(self, captured: Captured) -> None:
-        self._built = Program(self._module, captured, self._options, self._optimizer, self._copy_implicitly)
+        self._built = CompiledModule(self._module, captured, self._options, self._optimizer, self._copy_implicitly)
 
     def compilationTime(self) -> datetime.timedelta:
         require(self._built, "Model has not been compiled, so there is no compilation time.")
@@ -115,7 +115,7 @@ class PoplarExecutor(Timing):
         return serialize_ir(self._compiled.executable.graph)
 
     def getTensorNames(self) -> list[str]:
-        return self._program.captured.tensor_names(self._program.trained)
+        return self._on_device.captured.tensor_names(self._on_device.trained)
 
     def getProfile(self) -> "ipusim.Profile":
         """The simulator's profile of one call. Graphcore's PopTorch has no such method."""
@@ -129,7 +129,7 @@ class PoplarExecutor(Timing):
             self.compile(*args, **kwargs)
         if not self.isAttachedToDevice():
             self.attachToDevice()
-        results = self._program(args, kwargs)
+        results = self._on_device(args, kwargs)
         if self._options.log_cycle_count:
             logger.info("Total number of IPU cycles: %d", self.cycleCount())
         return results
@@ -181,27 +181,27 @@ class PoplarExecutor(Timing):
 
     def detachFromDevice(self) -> None:
         require(self._compiled.device.isAttached, "Device is not attached")
-        self._program.bring_home()
+        self._on_device.bring_home()
         self._compiled.device.detach()
 
     def attachToDevice(self) -> None:
         """Attaches, and uploads the host's weights."""
         self._require_online()
         require(not self._compiled.device.isAttached, "Device is already attached")
-        self._program.attach()
+        self._on_device.attach()
 
     # Weights
 
     def copyWeightsToDevice(self) -> None:
         """As on hardware, this overwrites trained weights that the host has not yet read."""
-        self._program.weights.overwrite_device()
+        self._on_device.weights.overwrite_device()
 
     def copyNamedBuffersToDevice(self) -> None:
         require(self._options.updatable_named_buffers, "No buffers marked as updatable: see updatableNamedBuffers.")
-        self._program.weights.upload(self._options.updatable_named_buffers)
+        self._on_device.weights.upload(self._options.updatable_named_buffers)
 
     def copyWeightsToHost(self) -> None:
-        self._program.weights.download()
+        self._on_device.weights.download()
 
     def copyWeightsToHostIfNeeded(self) -> bool:
         return self._built is not None and self._built.weights.mirror.catch_up()
@@ -223,11 +223,11 @@ class PoplarExecutor(Timing):
 
     def save(self, filename: _archive.FileName, export_model: bool = True, save_rng_state: bool = True) -> None:
         """With `export_model`, the file holds the weights and the optimiser, and `poptorch.load` can run it."""
-        program = self._program
-        archive = _archive.Archive(program.captured, self._options, self.rng_state if save_rng_state else None)
+        built = self._on_device
+        archive = _archive.Archive(built.captured, self._options, self.rng_state if save_rng_state else None)
         if export_model:
-            archive.weights = program.weights.arrays()
-            archive.optimizer = program.trainer.record() if program.trainer else None
+            archive.weights = built.weights.arrays()
+            archive.optimizer = built.trainer.record() if built.trainer else None
         with as_poptorch_errors():
             _archive.write(filename, archive)
 

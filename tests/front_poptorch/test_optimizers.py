@@ -163,3 +163,26 @@ def test_settings_survive_a_copy_and_bad_ones_are_named(name):
     }.items():
         with pytest.raises(poptorch.Error, match=message):
             misuse()
+
+
+def test_failed_calls_lose_neither_weights_nor_state():
+    reference = copy.deepcopy(model := regression())
+    options = poptorch.Options().deviceIterations(2)
+    options.Precision.enableFloatingPointExceptions(True)
+    optimizer, expected = (torch.optim.Adam(each.parameters(), 0.05) for each in (model, reference))
+    executor, (x, target) = poptorch.trainingModel(model, options, optimizer), batches(1)[0]
+    executor(x, target)
+    with pytest.raises(poptorch.Error, match="overflow"):
+        executor(x, torch.cat([target[:3], target[3:] * 1e30]))
+    good = copy.deepcopy(optimizer.state_dict())
+    optimizer.state[model.net[0].bias]["exp_avg"] = torch.zeros(2)
+    with pytest.raises(poptorch.Error, match=r"'net.0.bias' lacks 'exp_avg' of shape \[8\]"):
+        executor(x, target)
+    optimizer.param_groups[0]["lr"] = -1
+    with pytest.raises(poptorch.Error, match="learning_rate"):
+        executor.setOptimizer(optimizer)
+    optimizer.load_state_dict(good)
+    executor(x, target)
+    for batch in 2 * list(zip(x.chunk(2), target.chunk(2), strict=True)):
+        torch_step(reference, expected, *batch)
+    assert_same_weights(model, reference)

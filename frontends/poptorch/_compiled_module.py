@@ -18,7 +18,7 @@ from poptorch.errors import as_poptorch_errors
 from poptorch.options import Options
 
 
-class Program:
+class CompiledModule:
     """With an optimiser it trains. `fetch` copies the weights to the host."""
 
     def __init__(
