@@ -150,6 +150,9 @@ class _Recorder:
         return self.steps[-1]
 
     def _holdings(self, machine: TileMachine) -> list[Holding]:
+        """Most of memory is as it was at the step before."""
+        before = {id(held.contents): held for held in self.steps[-1].holdings} if self.steps else {}
         return [
-            Holding(self.names.of_buffer(buffer), ipu, buffer, contents) for ipu, buffer, contents in machine.holdings()
+            before.get(id(contents)) or Holding(self.names.of_buffer(buffer), ipu, buffer, contents)
+            for ipu, buffer, contents in machine.holdings()
         ]
