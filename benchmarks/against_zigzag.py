@@ -3,7 +3,7 @@
 import statistics
 import sys
 
-from processes import measure
+from timing import measure
 from zigzag import RESNET50, time_zigzag
 
 _COLD_PROFILE = """

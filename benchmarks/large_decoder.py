@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-from processes import measure
+from timing import measure
 
 from ipusim.models.sketch import Sketch
 

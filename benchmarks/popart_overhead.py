@@ -1,9 +1,7 @@
 """What the popart front end adds to the native API. Run it with `python benchmarks/popart_overhead.py`."""
 
-import time
-from collections.abc import Callable
-
 import numpy as np
+from timing import seconds
 
 import ipusim
 import popart
@@ -11,12 +9,6 @@ from ipusim.models import to_onnx
 
 GOAL = 1.2
 REPEATS = 5
-
-
-def seconds(action: Callable[[], object]) -> float:
-    start = time.process_time()
-    action()
-    return time.process_time() - start
 
 
 def build_chain(ops: int) -> bytes:

@@ -2,7 +2,7 @@
 
 import sys
 
-from processes import measure
+from timing import measure
 
 _SCRIPT = """
 import resource, sys, time, ipusim

@@ -10,7 +10,6 @@ import os
 import resource
 import sys
 import tempfile
-import time
 import warnings
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import chdir
@@ -22,7 +21,7 @@ import networks
 import numpy as np
 import onnxruntime
 import torch
-from processes import measure
+from timing import measure, seconds
 
 import ipusim
 import popart
@@ -57,12 +56,6 @@ class Job:
 
     def compile(self, ipus: int = 1, tiles: int = TILES, **options) -> ipusim.Executable:
         return ipusim.compile(self.path, self.device(ipus, tiles), **options)
-
-
-def seconds(action, *arguments, **keywords) -> float:
-    start = time.process_time()
-    action(*arguments, **keywords)
-    return time.process_time() - start
 
 
 def warm(action, *arguments, **keywords) -> float:

@@ -3,7 +3,7 @@
 import argparse
 import sys
 
-from processes import measure
+from timing import measure
 from zigzag import time_zigzag
 
 SWEEP = "sweep resnet50 --memory-proportion 0.1:0.9:0.1 --dim batch=1,2,3,4,6,8,12,16,24,32,48,64"

@@ -1,10 +1,10 @@
 """What many IPUs gain, and what they cost the simulator. Run it with `python benchmarks/systems.py`."""
 
 import resource
-import time
 from typing import Any
 
 from onnx import TensorProto, helper
+from timing import seconds
 
 import ipusim
 
@@ -14,12 +14,7 @@ REPEATS = 3
 def seconds(model: str, device: str, **options: Any) -> float:
     """To compile and profile. The best of a few, so the planner's caches are warm on both sides of each ratio."""
 
-    def once() -> float:
-        start = time.process_time()
-        ipusim.compile(model, device, **options).profile()
-        return time.process_time() - start
-
-    return min(once() for _ in range(REPEATS))
+    return min(seconds(lambda: ipusim.compile(model, device, **options).profile()) for _ in range(REPEATS))
 
 
 def compare(what: str, base: float, other: float, goal: float) -> None:

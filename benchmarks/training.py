@@ -6,8 +6,8 @@ import warnings
 
 import numpy as np
 import torch
-from processes import measure
 from threadpoolctl import threadpool_limits
+from timing import measure
 from torch import nn
 
 import ipusim

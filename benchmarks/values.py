@@ -5,13 +5,12 @@ instructions than onnxruntime uses; the first line printed says which kernels it
 """
 
 import sys
-import time
 import warnings
-from collections.abc import Callable
 
 import numpy as np
 import onnxruntime
 from threadpoolctl import threadpool_info, threadpool_limits
+from timing import seconds
 
 import ipusim
 from ipusim.models import BUILT_IN, to_onnx
@@ -19,12 +18,6 @@ from ipusim.models import BUILT_IN, to_onnx
 GOALS = {"bert-base": 1.5, "resnet50": 4}
 HALF_GOAL = 3
 ROUNDS = 9
-
-
-def seconds(action: Callable[[], object]) -> float:
-    start = time.process_time()
-    action()
-    return time.process_time() - start
 
 
 def compare(name: str) -> None:

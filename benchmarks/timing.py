@@ -1,9 +1,16 @@
-"""Measures a whole process."""
+"""Measures a call, or a whole process."""
 
 import os
 import subprocess
 import time
 from typing import NamedTuple
+
+
+def seconds(action, *arguments, **keywords) -> float:
+    """CPU time, which other work on the machine disturbs least."""
+    start = time.process_time()
+    action(*arguments, **keywords)
+    return time.process_time() - start
 
 
 class Measured(NamedTuple):
