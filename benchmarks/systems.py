@@ -11,7 +11,7 @@ import ipusim
 REPEATS = 3
 
 
-def seconds(model: str, device: str, **options: Any) -> float:
+def profiling_seconds(model: str, device: str, **options: Any) -> float:
     """To compile and profile. The best of a few, so the planner's caches are warm on both sides of each ratio."""
 
     return min(seconds(lambda: ipusim.compile(model, device, **options).profile()) for _ in range(REPEATS))
@@ -22,12 +22,12 @@ def compare(what: str, base: float, other: float, goal: float) -> None:
 
 
 def long_runs(model: str, device: str, **options: Any) -> None:
-    short, long = (seconds(model, device, iterations=count, **options) for count in (100, 100_000))
+    short, long = (profiling_seconds(model, device, iterations=count, **options) for count in (100, 100_000))
     compare(f"{model} on {device} {options}, 100 and 100,000 iterations", short, long, 2)
 
 
 def many_replicas(model: str, **options: Any) -> None:
-    one, many = seconds(model, "m2000", **options), seconds(model, "pod256", replicas=64, **options)
+    one, many = profiling_seconds(model, "m2000", **options), profiling_seconds(model, "pod256", replicas=64, **options)
     compare(f"{model} {options}, 1 and 64 replicas of 4 IPUs", one, many, 3)
 
 
