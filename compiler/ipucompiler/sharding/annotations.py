@@ -54,7 +54,7 @@ def check_annotations(graph: Graph, options: Options) -> None:
 
 
 def annotated_split(graph: Graph, options: Options, num_ipus: int) -> Split:
-    origins = dict.fromkeys(op.origin for op in graph.ops if op.phase is Phase.FORWARD)
+    origins = dict.fromkeys(op.origin for op in graph.ops)
     ipus = {origin: ipu for origin in origins if (ipu := _ipu(origin, options, num_ipus)) is not None}
     needed = max(ipus.values(), default=0) + 1
     if needed > num_ipus:

@@ -87,6 +87,9 @@ def spread(graph: Graph, given: Mapping[Origin, int]) -> dict[Origin, int]:
         readers = (first_read[x] for x in op.outputs if x in first_read)
         part = parts.setdefault(op.origin, min(readers, default=0))
         first_read |= {x: min(part, first_read.get(x, part)) for x in op.inputs}
+    # Of a loss that nothing reads, only the gradient is left.
+    for op in (op for op in graph.ops if op.phase is Phase.BACKWARD):
+        join_inputs(op)
     for op in graph.ops:
         if op.origin not in parts:
             parts[op.origin] = first_read.get(graph.variables.get(op.name), 0)  # type: ignore[arg-type]
