@@ -5,7 +5,7 @@ at compile time: a branch is chosen, and a loop is unrolled.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -16,7 +16,7 @@ from ipucompiler.builder import Builder
 from ipucompiler.errors import Error
 from ipucompiler.formats import BOOL, INDEX
 from ipucompiler.graph import Tensor
-from ipucompiler.importer.nodes import Node, TensorList, checked_axis, converter
+from ipucompiler.importer.nodes import Converter, Node, TensorList, checked_axis, converter
 from ipucompiler.importer.specialisation import NeedsValues
 from ipucompiler.ops.control_flow import ASSUMED_TRIPS
 
@@ -36,13 +36,29 @@ def _known(x: Tensor | None) -> int | None:
     return int(folding.evaluate(x).item()) if x and folding.is_constant(x) else None
 
 
-def _subgraph(b: Builder, node: Node, graph: onnx.GraphProto, arguments: Sequence[Tensor] = ()) -> list[Tensor]:
+Statistics = dict[Tensor, Tensor]
+"""The variables that batch norms in a node's bodies update, with their values. These come first among the results."""
+
+
+def _keeping_statistics(convert: Callable[[Builder, Node, Statistics], list[Tensor]]) -> Converter:
+    def converted(b: Builder, node: Node) -> list[Tensor]:
+        kept = node.importer.statistics.updated_inside(b, node.proto, node.scope)
+        results = convert(b, node, kept)
+        node.importer.statistics.update(zip(kept, results, strict=False))
+        return results[len(kept) :]
+
+    return converted
+
+
+def _subgraph(
+    b: Builder, node: Node, graph: onnx.GraphProto, kept: Statistics, arguments: Sequence[Tensor]
+) -> list[Tensor]:
     """A body's results. A variable is assigned once in a micro-batch, however often a body runs."""
-    first_new = len(b.graph.ops)
-    results = node.importer.inline(graph, arguments, node.scope)
+    first_new, inline = len(b.graph.ops), partial(node.importer.inline, graph, arguments[len(kept) :], node.scope)
+    results = node.importer.statistics.through(dict(zip(kept, arguments, strict=False)), inline)
     if any(op.type == "Assign" for op in b.graph.ops[first_new:]):
         raise Error(f"{b.origin} updates a variable inside its body. Return the new value, and update it outside.")
-    return results
+    return [*(b.op("Detach", x) for x in results[: len(kept)]), *results[len(kept) :]]
 
 
 def _tensors(results: list[Tensor]) -> list[Tensor]:
@@ -52,10 +68,12 @@ def _tensors(results: list[Tensor]) -> list[Tensor]:
 
 
 @converter("If")
-def if_else(b: Builder, node: Node) -> list[Tensor]:
+@_keeping_statistics
+def if_else(b: Builder, node: Node, kept: Statistics) -> list[Tensor]:
     condition = _scalar(b, node.inputs[0], "condition")
     assert condition
-    sides = [partial(_subgraph, b, node, node.attrs[name]) for name in ("then_branch", "else_branch")]
+    graphs = node.attrs["then_branch"], node.attrs["else_branch"]
+    sides = [partial(_subgraph, b, node, graph, kept, [*kept.values()]) for graph in graphs]
     if not folding.is_constant(condition):
         try:
             results = bodies.branch(b, condition, [lambda: _tensors(sides[0]()), lambda: _tensors(sides[1]())])
@@ -82,6 +100,7 @@ class _Loop:
     node: Node
     limit: Tensor | None
     condition: Tensor
+    kept: Statistics
     state: list[Tensor]
     salt: int
     """A loop that counts the trips must draw the same random numbers as the one that then makes them."""
@@ -91,8 +110,9 @@ class _Loop:
         b, body = self.b, self.node.attrs["body"]
         shapes = [[1] * len(declared.type.tensor_type.shape.dim) for declared in body.input[:2]]
         # A trip runs only if its condition held.
-        arguments = [b.reshape(counter, shapes[0]), b.reshape(b.constant(True, BOOL), shapes[1]), *state]
-        going_on, *results = _subgraph(b, self.node, body, arguments)
+        controls, first = [b.reshape(counter, shapes[0]), b.reshape(b.constant(True, BOOL), shapes[1])], len(self.kept)
+        results = _subgraph(b, self.node, body, self.kept, [*state[:first], *controls, *state[first:]])
+        going_on = results.pop(first)
         return b.reshape(going_on, ()), results[: len(state)], results[len(state) :]
 
     def rolled(self) -> list[Tensor]:
@@ -162,7 +182,7 @@ class _Loop:
                 )
             going_on, state, stacked = self.trip(b.constant(len(rows), INDEX), state)
             rows.append([b.reshape(x, (1, *x.shape)) for x in stacked])
-        if not rows and len(self.node.proto.output) > len(state):
+        if not rows and len(self.node.proto.output) > len(state) - len(self.kept):
             raise reason
         return [*state, *(b.concat(column, 0) for column in zip(*rows, strict=True))]
 
@@ -172,10 +192,11 @@ class _Endless(Error):
 
 
 @converter("Loop")
-def loop(b: Builder, node: Node) -> list[Tensor]:
+@_keeping_statistics
+def loop(b: Builder, node: Node, kept: Statistics) -> list[Tensor]:
     condition = _scalar(b, node.input(1), "condition") or b.constant(True, BOOL)
     limit, state = _scalar(b, node.input(0), "trip count"), [x for x in node.slots[2:] if x]
-    converting = _Loop(b, node, limit, condition, state, salt=len(b.graph.ops))
+    converting = _Loop(b, node, limit, condition, kept, [*kept.values(), *state], salt=len(b.graph.ops))
     try:
         return converting.rolled()
     except (_Endless, NeedsValues):
@@ -186,9 +207,10 @@ def loop(b: Builder, node: Node) -> list[Tensor]:
 
 
 @converter("Scan")
-def scan(b: Builder, node: Node) -> list[Tensor]:
+@_keeping_statistics
+def scan(b: Builder, node: Node, kept: Statistics) -> list[Tensor]:
     if node.opset < 9:
-        return _batched_scan(b, node)
+        return _batched_scan(b, node, kept)
     count = node.attrs["num_scan_inputs"]
     state, sequences = node.inputs[:-count], node.inputs[-count:]
     axes, directions = (node.attr(f"scan_input_{name}", [0] * count) for name in ("axes", "directions"))
@@ -196,7 +218,7 @@ def scan(b: Builder, node: Node) -> list[Tensor]:
         _directed(b, b.move_axis(x, checked_axis(axis, x.rank), 0), backwards)
         for x, axis, backwards in zip(sequences, axes, directions, strict=True)
     ]
-    last, stacks = _scan(b, node, state, sequences)
+    last, stacks = _scan(b, node, kept, [*kept.values(), *state], sequences)
     axes, directions = (node.attr(f"scan_output_{name}", [0] * len(stacks)) for name in ("axes", "directions"))
     return last + [
         b.move_axis(_directed(b, x, backwards), 0, checked_axis(axis, x.rank))
@@ -208,26 +230,29 @@ def _directed(b: Builder, sequence: Tensor, backwards: int) -> Tensor:
     return b.slice(sequence, 0, None, None, -1) if backwards and sequence.size else sequence
 
 
-def _scan(b: Builder, node: Node, state: list[Tensor], sequences: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+def _scan(
+    b: Builder, node: Node, kept: Statistics, state: list[Tensor], sequences: list[Tensor]
+) -> tuple[list[Tensor], list[Tensor]]:
     def trip(carried: list[Tensor], slices: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-        results = _subgraph(b, node, node.attrs["body"], carried + slices)
+        results = _subgraph(b, node, node.attrs["body"], kept, carried + slices)
         return results[: len(state)], results[len(state) :]
 
     return bodies.scan(b, sequences[0].shape[0], state, sequences, trip)
 
 
-def _batched_scan(b: Builder, node: Node) -> list[Tensor]:
+def _batched_scan(b: Builder, node: Node, kept: Statistics) -> list[Tensor]:
     """In opset 8 everything has a batch axis first, and each sample has a length of its own."""
     count, tensors = node.attrs["num_scan_inputs"], [x for x in node.slots[1:] if x]
     batch, longest = tensors[-1].shape[:2]
     lengths, directions = node.setting("sequence_lens", 0, [longest] * batch), node.attr("directions", [0] * count)
-    rows = []
+    rows, statistics = [], [*kept.values()]
     for sample, length in zip(range(batch), lengths, strict=True):
         own = [b.reshape(b.slice(x, 0, sample, sample + 1), x.shape[1:]) for x in tensors]
         sequences = [
             _directed(b, b.slice(x, 0, 0, length), way) for x, way in zip(own[-count:], directions, strict=True)
         ]
-        last, stacks = _scan(b, node, own[:-count], sequences)
+        last, stacks = _scan(b, node, kept, statistics + own[:-count], sequences)
+        statistics, last = last[: len(kept)], last[len(kept) :]
         padded = [b.pad(x, 0, 0, longest - x.shape[0]) for x in stacks]
         rows.append([b.reshape(x, (1, *x.shape)) for x in last + padded])
-    return [b.concat(column, 0) for column in zip(*rows, strict=True)]
+    return statistics + [b.concat(column, 0) for column in zip(*rows, strict=True)]

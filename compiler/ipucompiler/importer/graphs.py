@@ -17,9 +17,10 @@ from ipucompiler.importer import schemas, signatures, structure
 from ipucompiler.importer.inputs import input_shapes
 from ipucompiler.importer.model_files import Model, dtype_of
 from ipucompiler.importer.nodes import TAKE_LISTS, Node, Scope, TensorList, converters, domain_of
+from ipucompiler.importer.running_statistics import RunningStatistics
 from ipucompiler.importer.specialisation import NeedsValues, Sample, Specialiser
 from ipucompiler.importer.support import check_supported, opsets_of
-from ipucompiler.importer.training import CalledStatistics, mark_for_training, prepare_training
+from ipucompiler.importer.training import mark_for_training, prepare_training
 from ipucompiler.options import Options, check_proportion
 from ipucompiler.sharding.annotations import EXECUTION_PHASE, STAGE
 from ipucompiler.training.marks import GRADIENT_PREFIX, TRAINING_OUTPUTS
@@ -46,7 +47,7 @@ class Importer:
         self._callers: list[Origin] = []
         self._inherited: Mapping[str, Any] = {}
         """The annotations of the node whose subgraph is being converted."""
-        self._statistics = CalledStatistics(self.graph)
+        self.statistics = RunningStatistics(self.graph)
         self._nodes_converted = 0
 
     def run(self) -> Graph:
@@ -72,7 +73,7 @@ class Importer:
         }
         for name in (name for name, output in self.graph.outputs.items() if isinstance(output, TensorList)):
             raise Error(f"output {name!r} is a sequence or an optional, and only tensors can be streamed to the host.")
-        assigned = self._statistics | {scope[name]: _named(scope, source, "tensor") for name, source in updates.items()}
+        assigned = self.statistics | {scope[name]: _named(scope, source, "tensor") for name, source in updates.items()}
         for variable, value in assigned.items():
             self.builder.origin = Origin(f"{variable.name} update", "Assign")
             self.builder.op("Assign", variable, value)
@@ -162,16 +163,16 @@ class Importer:
         for missing in (tensor for tensor in proto.input if tensor and tensor not in scope):
             raise ValueError(f"no node gives its input {missing!r}")
         slots = [scope[tensor] if tensor else None for tensor in proto.input]
-        running = self._statistics.variables(builder, proto, slots) if isinstance(scope, ChainMap) else {}
+        running = self.statistics.variables(builder, proto, slots) if isinstance(scope, ChainMap) else {}
         for at, variable in running.items():
-            slots[at] = self._statistics.get(variable, variable)
+            slots[at] = self.statistics.get(variable, variable)
         node = Node(proto, self.opsets.get(domain_of(proto.domain), 1), [x for x in slots if x], slots, self, scope)
         builder.origin = origin = self._origin(name, node)
 
         first_new = len(builder.graph.ops)
         results = self.convert(builder, node)
         builder.origin = origin
-        self._statistics.update((x, new) for at, x in running.items() if len(results) > 2 and (new := results[at - 2]))
+        self.statistics.update((x, new) for at, x in running.items() if len(results) > 2 and (new := results[at - 2]))
         fresh = {tensor for op in builder.graph.ops[first_new:] for tensor in op.outputs}
         for at, output in enumerate(proto.output):
             if output and at < len(results) and (tensor := results[at]):

@@ -99,19 +99,6 @@ def _as_in_training(
     return node
 
 
-class CalledStatistics(dict[Tensor, Tensor]):
-    """The latest value of each variable that holds running statistics for a batch norm in an inlined subgraph."""
-
-    def __init__(self, graph: Graph) -> None:
-        self.graph = graph
-
-    def variables(self, b: Builder, proto: onnx.NodeProto, slots: Sequence[Tensor | None]) -> dict[int, Tensor]:
-        """By input, for a node that is about to be converted. A loop's or a branch's body cannot write them."""
-        if not (self.graph.training and b.graph is self.graph and proto.op_type == "BatchNormalization"):
-            return {}
-        return {at: x for at, x in enumerate(slots) if at >= 3 and x and self.graph.variables.get(x.name) is x}
-
-
 def _likely_weights(nodes: Sequence[onnx.NodeProto], stored: Mapping[str, Tensor], roots: Sequence[str]) -> list[str]:
     """The stored floats that the loss is computed from, less scalars, settings and statistics."""
     reached, factors = set(roots), set[str]()
