@@ -29,7 +29,8 @@ def to_dot(graph: Graph, ops: range | None = None, names: bool = True) -> str:
 
     for position, op in enumerate(graph.ops):
         if ops is None or position in ops:
-            text = label(f"{position}. {op.type}", *([op.name] if names else []))
+            whole = [f"part of {op.origin.type}"] if op.origin.type not in ("", op.type) else []
+            text = label(f"{position}. {op.type}", *whole, *([op.name] if names else []))
             dot.node(f"op{position}", text, shape="box", color="black" if op.in_place is None else "olive")
             dot.edges([(node_of(tensor), f"op{position}") for tensor in op.inputs])
             dot.edges([(f"op{position}", node_of(tensor)) for tensor in op.outputs])

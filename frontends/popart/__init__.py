@@ -46,10 +46,13 @@ from popart.settings import (
 )
 from popart.step_io import IStepIO, PyStepIO, PyStepIOCallback, PyWeightsIO
 from popart.supported import (
+    OpDefinition,
+    OperatorIdentifier,
     defaultAiGraphcoreOpset,
     defaultAiOnnxMlOpset,
     defaultAiOnnxOpset,
     getSupportedOperations,
+    getSupportedOperationsDefinition,
     getUnsupportedOperations,
     packageHash,
     versionNumber,

@@ -4,57 +4,76 @@ import json
 import re
 from typing import Any
 
-from ipucompiler.graph import Graph, Op, Phase, Tensor
-from ipucompiler.ops.collectives import COLLECTIVES
-from popart.prefixes import reservedStashedPrefix
+from ipucompiler.graph import Graph, Phase, Tensor
+from popart.ir_ops import Unit, units
+from popart.prefixes import reservedRestoredPrefix, reservedStashedPrefix
 from popart.tensor_info import data_type_of, spaced
 
-# PopART's in-place ops with two operands say which one they overwrite.
-_TWO_SIDED = ("Add", "Mul", "Pow", "Atan2", "ScaledAdd")
-_RENAMED = {name: f"Replicated{name}" for name in COLLECTIVES} | {"Restore": "RestoreInplace"}
+
+def serialize_ir(graph: Graph, graph_name: str = "maingraph", views_alias: bool = False) -> str:
+    """The bodies of loops and branches follow the main graph, under the names that their ops give as `callee`."""
+    graphs: dict[str, list[dict[str, Any]]] = {}
+    pipelined = any(op.stage for op in graph.ops)
+
+    def add(graph: Graph, name: str) -> str:
+        records = graphs[name] = []
+        for unit in units(graph, views_alias):
+            attributes, first = _attributes(unit, pipelined), unit.ops[0]
+            if first.bodies and len(unit.ops) == 1:
+                attributes["callee"] = " ".join(add(body, f"{first.name}_{len(graphs)}") for body in first.bodies)
+            records.append(_record(unit, attributes))
+        return name
+
+    add(graph, graph_name)
+    return json.dumps(graphs, separators=(",", ":"))
 
 
-def serialize_ir(graph: Graph, graph_name: str = "maingraph") -> str:
-    # An op that is computed again gives its results the same names both times.
-    names = {phase: {x.name for op in graph.ops if op.phase is phase for x in op.outputs} for phase in Phase}
-    recomputed, pipelined = names[Phase.FORWARD] & names[Phase.BACKWARD], any(op.stage for op in graph.ops)
-    records = [_op_record(op, _attributes(op, recomputed, pipelined)) for op in graph.ops]
-    return json.dumps({graph_name: records}, separators=(",", ":"))
-
-
-def _attributes(op: Op, recomputed: set[str], pipelined: bool) -> dict[str, str]:
-    attributes = {key: value for key, value in op.attrs.items() if isinstance(value, int | float | str | tuple)}
-    attributes |= {"__ipu_number": op.ipu, "__pass": op.phase, "__node_type": op.origin.type}
-    attributes |= {"recompute": "NO", "recomputetype": "Checkpoint"}
-    if op.type != "IpuCopy" and any(x.name in recomputed for x in op.outputs):
-        is_first = op.phase is Phase.FORWARD
-        attributes |= {"recompute": "YES", "recomputetype": "Recompute" if is_first else "Recomputed"}
+def _attributes(unit: Unit, pipelined: bool) -> dict[str, str]:
+    op, origin = unit.ops[0], unit.ops[0].origin
+    own = op.attrs if len(unit.ops) == 1 else {}
+    attributes: dict[str, Any] = {key: x for key, x in own.items() if isinstance(x, int | float | str | tuple)}
+    attributes |= {
+        "__ipu_number": op.ipu,
+        "__pipeline_stage": op.stage if pipelined else None,
+        "__execution_phase": origin.annotations.get("__execution_phase"),
+        "__pass": op.phase,
+        "__node_type": origin.type,
+        "__primitives": " ".join(each.type for each in unit.ops),
+        "schedulePriority": f"{origin.annotations.get('__schedule_priority', 0):g}",
+        "availableMemoryProportion": origin.memory_proportion and f"{origin.memory_proportion:g}",
+        "partialsType": origin.partials,
+        "recompute": "NO",
+        "recomputetype": "Checkpoint",
+    }
+    if unit.is_recomputed:
+        attributes |= {"recompute": "YES", "recomputetype": "Recompute" if op.phase is Phase.FORWARD else "Recomputed"}
     elif op.phase is Phase.BACKWARD and op.type != "IpuCopy":
-        attributes["__node_type"] = f"{op.origin.type}Grad"
-    if pipelined:
-        attributes["__pipeline_stage"] = op.stage
-    if "__execution_phase" in op.origin.annotations:
-        attributes["__execution_phase"] = op.origin.annotations["__execution_phase"]
+        attributes["__node_type"] = f"{origin.type}Grad"
     if op.type == "IpuCopy":
         attributes |= {"__sourceIpus": f"[{op.ipu}]", "__destIpu": op.attrs["destination"]}
-    return {key: str(value) for key, value in attributes.items()}
+    return {key: str(value) for key, value in attributes.items() if value is not None}
 
 
-def _op_record(op: Op, attributes: dict[str, str]) -> dict[str, Any]:
-    op_type, name = _RENAMED.get(op.type, op.type), op.name
-    if op.in_place is not None and not op.type.endswith("Grad"):
-        side = ("Lhs", "Rhs")[op.in_place] if op.type in _TWO_SIDED and op.in_place < 2 else ""
-        op_type, name = f"{op.type}{side}Inplace", f"{op.name}:InPlace"
+def _record(unit: Unit, attributes: dict[str, str]) -> dict[str, Any]:
+    is_renamed = unit.type.endswith("Inplace") and unit.type != "RestoreInplace"
     return {
-        "type": op_type,
-        "name": name,
-        "inputs": [_tensor_record(tensor, index) for index, tensor in enumerate(op.inputs)],
-        "outputs": [_tensor_record(tensor, index) for index, tensor in enumerate(op.outputs)],
+        "type": unit.type,
+        "name": unit.ops[0].name + ":InPlace" * is_renamed,
+        "inputs": [_tensor_record(tensor, index) for index, tensor in enumerate(unit.inputs)],
+        "outputs": [_tensor_record(tensor, index) for index, tensor in enumerate(unit.outputs)],
         "attributes": attributes,
     }
 
 
 def _tensor_record(tensor: Tensor, index: int) -> dict[str, str]:
+    described = {"name": _name(tensor), "shape": spaced(tensor.shape), "type": data_type_of(tensor.dtype).name}
+    return described | {"index": str(index)}
+
+
+def _name(tensor: Tensor) -> str:
     """Copies and stashes take PopART's names."""
-    name = re.sub(r"(.*) \(stash\)$", reservedStashedPrefix() + r"\1", re.sub(r" on IPU(\d+)", r"_c\1", tensor.name))
-    return {"name": name, "shape": spaced(tensor.shape), "type": data_type_of(tensor.dtype).name, "index": str(index)}
+    if tensor.producer and tensor.producer.type == "Stash":
+        return reservedStashedPrefix() + _name(tensor.producer.inputs[0])
+    if tensor.producer and tensor.producer.type == "Restore":
+        return _name(tensor.producer.inputs[0]).replace(reservedStashedPrefix(), reservedRestoredPrefix(), 1)
+    return re.sub(r" on IPU(\d+)", r"_c\1", tensor.name)

@@ -54,8 +54,10 @@ def _load_external_weights(model: onnx.ModelProto, source: ModelSource) -> dict[
         if location.is_absolute():  # PopART writes these, and ONNX's loader takes only relative ones.
             entry.value, base = location.name, location.parent
         try:
-            if location.is_absolute():
-                places[tensor.name] = Place(location, external_data_helper.ExternalDataInfo(tensor).offset or 0)
+            if location.is_absolute() or isinstance(source, bytes):  # The data beside a model's file is left alone.
+                places[tensor.name] = Place(
+                    location.absolute(), external_data_helper.ExternalDataInfo(tensor).offset or 0
+                )
             external_data_helper.load_external_data_for_tensor(tensor, str(base))
         except (OSError, ValueError, onnx.checker.ValidationError) as error:
             raise popart_exception(f"Cannot read tensor '{tensor.name}' from '{location}': {error}") from error

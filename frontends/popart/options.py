@@ -66,6 +66,9 @@ class SessionOptions(settings.Settings):
     enableFloatingPointChecks: Annotated[bool, _modelled("Traps overflow and invalid operations.")] = False
     enableSupportedDataTypeCasting: Annotated[bool, _modelled("Off: 64-bit integer inputs are errors.")] = True
     instrumentWithHardwareCycleCounter: Annotated[bool, _modelled("Allows `getCycleCount`.")] = False
+    hardwareInstrumentations: Annotated[
+        set[enums.Instrumentation], _modelled("`Outer` counts a run; `Inner` its mean iteration, as `inner_ipu_<n>`.")
+    ] = {enums.Instrumentation.Outer}
     compileEngine: Annotated[bool, _modelled("Off: the session can be inspected, but not run.")] = True
     groupNormStridedChannelGrouping: Annotated[bool, _modelled("Group norm's groups interleave.")] = False
     dotChecks: Annotated[set[str], _modelled("The checkpoints at which DOT files are written.")] = set()
@@ -202,17 +205,12 @@ class SessionOptions(settings.Settings):
     enableRngStateManagement: Annotated[bool, _RANDOM_STATE] = False
 
     reportOptions: Annotated[Strings, _DEBUGGING] = {}
-    hardwareInstrumentations: Annotated[set[enums.Instrumentation], _DEBUGGING] = {enums.Instrumentation.Outer}
     opxAliasChecking: Annotated[bool, _DEBUGGING] = False
     opxModifyChecking: Annotated[bool, _DEBUGGING] = False
     exportPoplarComputationGraph: Annotated[bool, _DEBUGGING] = False
     exportPoplarVertexGraph: Annotated[bool, _DEBUGGING] = False
     strictOpVersions: Annotated[bool, _DEBUGGING] = True
     throwIfLog2ScaleTensorNotInRange: Annotated[bool, _DEBUGGING] = True
-
-    @property
-    def _enableRngStateManagement(self) -> bool:
-        return self.enableRngStateManagement
 
     def enableExplicitIR(self, enable: bool) -> None:
         self.useHostCopyOps = self.enableExplicitMainLoops = self.explicitRecomputation = enable

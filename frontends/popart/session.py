@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from ipucompiler.graph import Graph
+from ipucompiler.importer.specialisation import NeedsValues
 from popart import initializers, model_files, replica_settings, session_model
 from popart.compiled_model import CompiledModel
 from popart.dataflow import DataFlow
@@ -13,7 +15,7 @@ from popart.devices import DeviceInfo
 from popart.dot_files import dot_writer
 from popart.enums import DataType
 from popart.exceptions import OutOfMemoryException as OutOfMemoryException
-from popart.exceptions import errors_as, popart_exception, popart_runtime_error, with_advice
+from popart.exceptions import popart_exception, popart_runtime_error, with_advice
 from popart.host_weights import HostWeights
 from popart.node_checks import check_nodes
 from popart.options import SessionOptions
@@ -65,9 +67,7 @@ class Session(SessionWeights, SessionReports):
         )
         self._compiled.without_effect += session_model.annotations_without_effect(graph, self._trains)
         self._executable = self._compiled.executable
-        with errors_as():  # The compiler waits for a run if a shape depends on values, but anchors need shapes now.
-            ops = self._executable.graph.ops
-        if not dataFlow.anchors() and not ops:
+        if not self._compiled_graph().ops and not dataFlow.anchors():
             raise with_advice("All operations in the main graph were pruned, nothing to compute", "Add an anchor.")
 
         self._host = HostWeights(
@@ -90,11 +90,20 @@ class Session(SessionWeights, SessionReports):
         self._grouped = replica_settings.grouped_variables(self._model, self.replicationFactor)
         group_values = replica_settings.keep_first_groups(graph, self._grouped)
         self._scope = check_nodes(self._model)
+        session_model.floor_old_resizes(self._model)
         session_model.apply_options(graph, options)
         return group_values
 
     def _compile(self, **keywords: Any) -> CompiledModel:
         return CompiledModel(self._model, self._device, self.dataFlow, self._options, self._name, **keywords)
+
+    def _compiled_graph(self) -> Graph:
+        """The compiler would wait for a run if a shape depends on values, but anchors need their shapes now."""
+        try:
+            return self._executable.graph
+        except NeedsValues as error:
+            cause = str(error).partition(" Run the model")[0]
+            raise popart_exception(f"{cause} A tensor that sets a shape must be of type Constant") from error
 
     def _host_anchors(self) -> dict[str, np.ndarray]:
         """The tensors that can be anchored, though it is the host that computes them."""

@@ -80,6 +80,13 @@ def check_device_types(element_types: dict[str, int], options: SessionOptions) -
             )
 
 
+def floor_old_resizes(model: onnx.ModelProto) -> None:
+    """Opset 10 leaves the rounding open. PopART rounds as torch does, and the compiler as onnxruntime does."""
+    if model_files.opset_of(model) == 10:
+        for node in (node for node in model_files.all_nodes(model.graph) if node.op_type == "Resize"):
+            node.attribute.append(helper.make_attribute("nearest_mode", "pytorch"))
+
+
 def apply_options(graph: onnx.GraphProto, options: SessionOptions) -> None:
     """Puts on the nodes what the session's options say about them, and drops the placements that they switch off."""
     mode = options.virtualGraphMode

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from popart import model_files
-from popart.enums import IrSerializationFormat
+from popart.enums import Instrumentation, IrSerializationFormat
 from popart.exceptions import popart_exception, popart_runtime_error
 from popart.ir_json import serialize_ir
 from popart.session_part import SessionPart
@@ -21,7 +21,9 @@ class SessionReports(SessionPart):
     _run_names: list[str]
 
     def _serializeIr(self, format: IrSerializationFormat = IrSerializationFormat.JSON) -> str:
-        return serialize_ir(self._compiled.executable.graph, self._model.graph.name or "maingraph")
+        program = self._compiled.executable.program
+        in_place = "in_place" not in program.options.disable_passes
+        return serialize_ir(program.graph, self._model.graph.name or "maingraph", views_alias=in_place)
 
     def getSerializedGraph(self) -> bytes:
         self._require_report()
@@ -48,16 +50,26 @@ class SessionReports(SessionPart):
             )
         if not self._run_names:
             raise popart_runtime_error("Must call run before getCycleCount.")
-        return self._compiled.profile.cycles
+        counts, cycles, wanted = {}, self._compiled.profile.cycles, self._options.hardwareInstrumentations
+        if Instrumentation.Outer in wanted:
+            counts[""] = cycles
+        if Instrumentation.Inner in wanted:
+            ipus = range(self._compiled.device.numIpus // self._compiled.replicas)
+            counts |= {f"inner_ipu_{ipu}": cycles * self._compiled.replicas // self._compiled.batches for ipu in ipus}
+        if id not in counts:
+            raise popart_runtime_error(f"Invalid id '{id}'. The option hardwareInstrumentations gives {list(counts)}.")
+        return counts[id]
 
     def _export(self) -> dict[str, Any]:
         """A compilation takes seconds, so the file only says what was compiled, and loading compiles again."""
-        fingerprint = hashlib.sha256(self._serializeIr().encode()).hexdigest()
+        nodes = b"".join(node.SerializeToString() for node in self._model.graph.node)
+        fingerprint = hashlib.sha256(nodes + self._serializeIr().encode()).hexdigest()
         return {"format": "ipusim-popart-executable", "version": _EXPORT_FORMAT_VERSION, "graph": fingerprint}
 
     def saveExecutable(self, path: str, savePopartMetadata: bool = True, saveVariables: bool = True) -> None:
         self._require_prepared("saveExecutable()")
-        target = Path(path, "executable.popef") if Path(path).is_dir() else Path(path)
+        target = Path(path, "executable.popef") if Path(path).is_dir() or str(path).endswith("/") else Path(path)
+        model_files.make_folder(target.parent)
         model_files.write_whole(target, json.dumps(self._export()).encode())
 
     def loadExecutable(self, filename: str) -> None:

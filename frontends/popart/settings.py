@@ -30,8 +30,14 @@ class Settings(BaseModel):
             del free[names[-1]]
         return names
 
+    def __getattr__(self, name: str) -> Any:
+        """PopART marks its experimental options with an underscore."""
+        if name.startswith("_") and name[1:] in type(self).model_fields:
+            return getattr(self, name[1:])
+        return super().__getattr__(name)  # type: ignore[misc]
+
     def __setattr__(self, name: str, value: Any) -> None:
-        field = name.removeprefix("_")  # PopART marks its experimental options with an underscore.
+        field = name.removeprefix("_")
         if field not in type(self).model_fields:
             import difflib
 

@@ -10,13 +10,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
-from onnx import TensorProto, helper
+from onnx import TensorProto, helper, numpy_helper
 
 from popart.model_files import attributes_of, names_read, subgraphs
 from popart.tensor_info import onnx_type
 
 GRAPHCORE_DOMAIN = "ai.graphcore"
 _LARGEST_SHAPE_OPERAND = 64  # Elements. Only such small constants can decide a shape.
+
+# PopART takes more than ONNX's inference does: negative axes in any opset, and sizes of any type and rank.
+_AXES_AS_IN_OPSET_11 = ("Squeeze", "Unsqueeze", "Flatten", "Concat", "Split", "Gather", "OneHot", "Arg", "Reduce")
+_TAKE_SIZES = ("Reshape", "Expand", "Tile", "TopK", "Slice", "Resize", "Upsample")
 
 
 class Type(NamedTuple):
@@ -78,6 +82,10 @@ class Scope:
             outputs = self._results(subgraphs(node)[0], opset, inputs)
         elif node.domain == GRAPHCORE_DOMAIN:
             outputs = _graphcore_types(node, inputs)
+        elif is_scaled_half(node, inputs):
+            outputs = [Type(TensorProto.FLOAT16, x.shape) for x in self._onnx_types(node, opset)]
+        elif node.op_type == "BatchNormalization":
+            outputs = inputs[:1] + 4 * inputs[3:4]
         else:
             outputs = self._onnx_types(node, opset)
             if node.op_type == "Loop":  # ONNX lets carried values change shape; an IPU does not.
@@ -94,11 +102,14 @@ class Scope:
 
     def _onnx_types(self, node: onnx.NodeProto, opset: int) -> list[Type]:
         """Runs ONNX's inference on a model of this one node. Unlike its per-node call, that takes any element type."""
+        opset = max(opset, 11) if node.op_type.startswith(_AXES_AS_IN_OPSET_11) else opset
         model = onnx.ModelProto(ir_version=4, opset_import=[helper.make_opsetid("", opset)])
         model.graph.node.append(node)
+        if node.op_type in ("LSTM", "GRU", "RNN") and len(node.input) > 2 and (recurrent := self.shape(node.input[2])):
+            model.graph.node[0].attribute.append(helper.make_attribute("hidden_size", recurrent[-1]))
         for name in set(node.input).union(*map(names_read, subgraphs(node))):
             if name in self.constants:
-                model.graph.initializer.append(self.constants[name])
+                model.graph.initializer.append(_as_onnx_takes_it(node, name, self.constants[name]))
                 model.graph.initializer[-1].name = name
             elif name in self.types:
                 model.graph.input.append(self.types[name].value_info(name))
@@ -107,6 +118,21 @@ class Scope:
         except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
             inferred = {}
         return [Type.of(inferred[name]) if name in inferred else UNKNOWN for name in node.output]
+
+
+def is_scaled_half(node: onnx.NodeProto, inputs: list[Type]) -> bool:
+    """The one mixture of types that PopART takes: half, times or over a single float. The result is half."""
+    if node.op_type not in ("Mul", "Div") or {x.element for x in inputs} != {TensorProto.FLOAT, TensorProto.FLOAT16}:
+        return False
+    factors = inputs if node.op_type == "Mul" else inputs[1:]
+    return any(x.element == TensorProto.FLOAT and x.shape is not None and math.prod(x.shape) == 1 for x in factors)
+
+
+def _as_onnx_takes_it(node: onnx.NodeProto, name: str, constant: TensorProto) -> TensorProto:
+    if node.op_type not in _TAKE_SIZES or name == node.input[0]:
+        return constant
+    sizes = numpy_helper.to_array(constant).ravel()
+    return numpy_helper.from_array(sizes.astype(np.int64 if sizes.dtype.kind in "iu" else np.float32))
 
 
 def _graphcore_types(node: onnx.NodeProto, inputs: list[Type]) -> list[Type]:

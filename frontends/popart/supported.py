@@ -1,6 +1,9 @@
 """Version numbers, and the list of ops that a session can compile."""
 
-from typing import NamedTuple
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from onnx import defs
 
 from ipucompiler.importer.nodes import converters
 from ipucompiler.importer.support import route
@@ -45,6 +48,24 @@ def getSupportedOperations(includeInternal: bool = False) -> list[OperatorIdenti
 
     own = [OperatorIdentifier(domain, op_type, 1) for domain, op_type in converters() if domain == GRAPHCORE_DOMAIN]
     return [op for op in _onnx_operations(OPSETS[-1]) if route("", op.type, OPSETS[-1])] + own
+
+
+class OpDefinition(NamedTuple):
+    """Inputs and outputs come with the types that they can have."""
+
+    inputs: list[tuple[str, list[str]]]
+    outputs: list[tuple[str, list[str]]]
+    attributes: list[str]
+
+
+def getSupportedOperationsDefinition(includeInternal: bool = False) -> dict[OperatorIdentifier, OpDefinition]:
+    """From ONNX's schemas, so PopART's own ops are left out."""
+
+    def typed(parameters: Iterable[Any]) -> list[tuple[str, list[str]]]:
+        return [(parameter.name, sorted(parameter.types)) for parameter in parameters]
+
+    found = {op: defs.get_schema(op.type, op.version) for op in getSupportedOperations() if op.domain == "ai.onnx"}
+    return {op: OpDefinition(typed(x.inputs), typed(x.outputs), sorted(x.attributes)) for op, x in found.items()}
 
 
 def getUnsupportedOperations(opsetVersion: int) -> list[OperatorIdentifier]:

@@ -28,6 +28,8 @@ def check_system(graph: onnx.GraphProto, options: SessionOptions, num_ipus: int,
         available = len(ipus)
         if options.enablePipelining:
             _check_flow(nodes)
+    elif mode is VirtualGraphMode.ExecutionPhases:
+        _check_range(nodes, available)
     elif mode is VirtualGraphMode.Auto and len(graph.node) < available:
         raise popart_exception(
             f"[AutoVirtualGraph] Couldn't find enough splits for {available} IPUs. The model has {len(graph.node)} ops."
@@ -68,7 +70,7 @@ def _check_flow(nodes: list[onnx.NodeProto]) -> None:
 
 
 def _annotated_ipus(nodes: list[onnx.NodeProto], available: int) -> set[int]:
-    placed = {ipu: node for node in nodes if (ipu := _annotation(node, IPU)) is not None}
+    placed = {ipu for node in nodes if (ipu := _annotation(node, IPU)) is not None}
     if bare := [node for node in nodes if _annotation(node, IPU) is None]:
         if not placed:
             raise popart_exception(
@@ -79,12 +81,17 @@ def _annotated_ipus(nodes: list[onnx.NodeProto], available: int) -> set[int]:
             "Either all Ops in the main graph must have their virtual graph ids set, or none must. "
             f"{len(bare)} of {len(nodes)} have none, such as {_described(bare[0])}."
         )
-    for ipu in (ipu for ipu in placed if not 0 <= ipu < available):
-        raise popart_exception(
-            f"{_described(placed[ipu])} has been assigned to an invalid virtual graph {ipu}. numIPUs = {available} "
-            "for each replica."
-        )
-    return set(placed)
+    _check_range(nodes, available)
+    return placed
+
+
+def _check_range(nodes: list[onnx.NodeProto], available: int) -> None:
+    for node in nodes:
+        if not 0 <= (ipu := _annotation(node, IPU) or 0) < available:
+            raise popart_exception(
+                f"{_described(node)} has been assigned to an invalid virtual graph {ipu}. numIPUs = {available} "
+                "for each replica."
+            )
 
 
 def _described(node: onnx.NodeProto) -> str:

@@ -1,5 +1,6 @@
 """A profile as pva's tree of records. The simulator leaves no gaps in memory, so both totals of a tile agree."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
@@ -103,7 +104,12 @@ class OperationAnalysis:
     """One operation for each node of the model."""
 
     def __init__(self, report: Report) -> None:
-        self.operations = [
-            Record(name=op["name"], type=op["type"], cycles=op["cycles"], flops=op["flops"])
-            for op in report.profile.data["ops"]
-        ]
+        self.operations = [_operation(op) for op in report.profile.data["ops"]]
+
+
+def _operation(op: dict[str, Any]) -> Record:
+    """A node keeps its identity through every pass, so it replaces no other."""
+    described = {"layer": "popart", "category": "op", "name": op["name"], "opid": op["type"]}
+    context = Record(name=op["name"], layer="popart", json=json.dumps(described))
+    figures = {key: op[key] for key in ("name", "type", "cycles", "flops")}
+    return Record(**figures, debugContext=context, replacedDebugContext=[])

@@ -154,6 +154,13 @@ def test_anchoring_gradients_moves_no_op():
     assert "".join(op["attributes"]["__ipu_number"] for op in ops if op["type"] == "MatMul") == "01222110"
 
 
+@pytest.mark.parametrize("mode", [popart.VirtualGraphMode.Manual, popart.VirtualGraphMode.Auto])
+def test_the_gradient_of_a_loss_that_nothing_reads_starts_on_the_last_ipu(mode):
+    options = PIPELINE | accumulation(5) | {"virtualGraphMode": mode}
+    ops = ops_of(new_session(NET.builder, [], device=model_device(numIPUs=3), loss=NET.loss, **options))
+    assert {op["attributes"]["__ipu_number"] for op in ops if op["type"] == "NllGrad"} == {"2"}
+
+
 def test_a_recomputing_pipeline_stashes_only_the_inputs_of_its_stages():
     options = PIPELINE | accumulation(5) | {"autoRecomputation": popart.RecomputationType.Pipeline}
     ops = ops_of(new_session(NET.builder, [], device=model_device(numIPUs=3), loss=NET.loss, **options))

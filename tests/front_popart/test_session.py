@@ -205,7 +205,7 @@ def test_patterns_switch_the_passes():
     none.InPlace = True
     assert op_types(make, none)[-1] == "ExpInplace"
     assert op_types(make) == ["ExpInplace"]
-    assert op_types(lambda b, ids: b.aiOnnx.identity(ids)) == ["Identity"]
+    assert op_types(lambda b, ids: b.aiOnnx.identity(ids)) == ["IdentityInplace"]
 
 
 def test_the_ir_spells_tensors_as_popart_does(linear):

@@ -35,6 +35,31 @@ def test_the_ir_shows_the_backward_pass_and_names_its_gradients():
     assert {GRADIENT + name for name in WEIGHTS} <= {x["name"] for op in backward for x in op["outputs"]}
 
 
+@pytest.mark.parametrize(
+    ("optimizer", "update"),
+    [
+        (popart.ConstSGD(0.1), "SGD0VarUpdate"),
+        (popart.SGD({"defaultMomentum": (0.9, True)}), "SGD1VarUpdate"),
+        (popart.Adam({}), "AdamVarUpdate"),
+    ],
+)
+def test_the_ir_gathers_every_primitive_into_popart_s_ops(optimizer, update):
+    def make(builder, ids):
+        weights = [builder.addInitializedInputTensor(floats(*shape)) for shape in ((2, 2, 1, 1), (2,))]
+        return builder.aiGraphcore.l1loss([builder.aiOnnx.softmax([builder.aiOnnx.conv(ids + weights)])], 0.5)
+
+    builder, [loss], _ = build(make, floats(1, 2, 3, 3))
+    session = new_session(builder, [loss], loss=loss, optimizer=optimizer, **TWICE)
+    ops = ops_of(session)
+    types = [op["type"].removesuffix("Inplace") for op in ops]
+    counts = {"Conv": 1, "AddBias": 1, "Softmax": 1, "L1": 1, "SoftmaxGrad": 1, "ConvWeightsGrad": 1, update: 2}
+    assert {name: types.count(name) for name in counts} == counts and "Accumulate" in types
+    softmax = ops[types.index("Softmax")]
+    assert [x["name"] for x in softmax["inputs"] + softmax["outputs"]] == ["Conv:0", "Softmax:0"]
+    primitives = [name for op in ops for name in op["attributes"]["__primitives"].split()]
+    assert sorted(primitives) == sorted(op.type for op in session._executable.graph.ops)
+
+
 @pytest.mark.parametrize("reduction", [popart.ReductionType.Sum, popart.ReductionType.Mean])
 def test_accumulation(reduction):
     total = popart.reservedAccumPrefix() + "w1"
@@ -168,6 +193,34 @@ def test_batch_norm_keeps_running_statistics(called):
     assert_same(
         read_weights(session, start).values(), [*((w - 0.1 * w.grad).detach() for w in (scale, bias)), mean, variance]
     )
+
+
+@pytest.mark.parametrize(("trips", "taken"), [(3, True), (2, False)])
+def test_batch_norm_keeps_running_statistics_in_a_branch_in_a_loop(trips, taken):
+    x, start = floats(4, 3), {name: floats(3, low=0.5) for name in ("scale", "bias", "mean", "variance")}
+
+    def make(builder, ids):
+        parameters = [builder.addInitializedInputTensor(value, name) for name, value in start.items()]
+        body = builder.createSubgraphBuilder()
+        _, going_on, state = (body.addInputTensor(*kind) for kind in (("INT64", []), ("BOOL", []), ("FLOAT", [4, 3])))
+        normalising, skipping = body.createSubgraphBuilder(), body.createSubgraphBuilder()
+        normalising.addOutputTensor(normalising.aiGraphcore.batchnormalization([state, *parameters], 5)[0])
+        skipping.addOutputTensor(skipping.aiOnnx.identity([state]))
+        body.addOutputTensor(going_on)
+        body.addOutputTensor(body.aiOnnx.sin(body.aiOnnx.logical_if([ids[1]], 1, skipping, normalising)))
+        y = builder.aiOnnx.loop([builder.aiOnnx.constant(np.int64(trips)), "", ids[0]], 1, body)
+        return builder.aiGraphcore.l1loss(y, 1.0)
+
+    builder, [loss], feed = build(make, x, np.array(taken))
+    session = prepared(builder, [], loss=loss)
+    step(session, feed)
+    scale, bias, mean, variance = (torch.tensor(value, requires_grad=at < 2) for at, value in enumerate(start.values()))
+    y = torch.tensor(x) + 0 * (scale + bias)
+    for _ in range(trips):
+        y = (functional.batch_norm(y, mean, variance, scale, bias, True) if taken else y).sin()
+    y.abs().mean().backward()
+    trained = [(w - 0.1 * w.grad).detach() for w in (scale, bias)]
+    assert_same(read_weights(session, start).values(), [*trained, mean, variance])
 
 
 def recomputed(session):

@@ -6,7 +6,7 @@ import numpy as np
 
 from ipucompiler import folding
 from ipucompiler.builder import Builder, Operand
-from ipucompiler.formats import BOOL, FLOAT, is_float
+from ipucompiler.formats import BOOL, FLOAT, HALF, is_float
 from ipucompiler.graph import SEED, Tensor
 from ipucompiler.importer.model_files import dtype_of
 from ipucompiler.importer.nodes import Node, converter
@@ -19,6 +19,8 @@ from ipucompiler.ops.narrow_casts import onnx_cast
     *"Sign Sin Sinh Softplus Sqrt Tan Tanh Where".split(),
 )
 def same_name(b: Builder, node: Node) -> Tensor:
+    if node.type.startswith("Bitwise") and any(is_float(x.dtype) for x in node.inputs):
+        raise ValueError("it takes integers, and is given floats")
     return b.op(node.type, *node.inputs)
 
 
@@ -34,6 +36,8 @@ def binary(b: Builder, node: Node) -> Tensor:
     if "axis" in node.attrs:
         # Opset 6 lines the second operand up from a given axis.
         y = b.reshape(y, y.shape + (1,) * (x.rank - node.axis(0) - y.rank))
+    if node.type == "Mul" and (x.dtype, y.dtype) == (FLOAT, HALF) and x.size == 1:
+        x, y = y, x  # PopART scales half by a single float on either side, and the result is half.
     if node.type == "Pow" and y.shape in ((), (1,) * x.rank, (1,) * min(x.rank, 1)) and folding.is_constant(y):
         # A general power costs 200 times as much as a multiplication.
         exponent = folding.evaluate(y).item()
@@ -68,6 +72,7 @@ def bit_shift(b: Builder, node: Node) -> Tensor:
 @converter("Clip")
 def clip(b: Builder, node: Node) -> Tensor:
     x, low, high = node.inputs[0], node.input(1) or node.attr("min"), node.input(2) or node.attr("max")
+    low, high = (b.reshape(end, ()) if isinstance(end, Tensor) and end.size == 1 else end for end in (low, high))
     if is_float(x.dtype) and x.dtype.itemsize > 1 and (low is None) != (high is None):
         # Unlike Min and Max, Clip passes the whole gradient at its bound.
         low, high = -np.inf if low is None else low, np.inf if high is None else high

@@ -7,9 +7,9 @@ import numpy as np
 from ipucompiler.builder import Builder
 from ipucompiler.formats import BOOL, FLOAT, is_float
 from ipucompiler.graph import Tensor
-from ipucompiler.importer.elementwise import drop, trains_with_dropout
+from ipucompiler.importer.elementwise import drop, same_name, trains_with_dropout
 from ipucompiler.importer.model_files import dtype_of
-from ipucompiler.importer.nodes import Node, converter
+from ipucompiler.importer.nodes import Node, as_onnx, converter
 from ipucompiler.ops.printing import PrintFormat
 
 graphcore = partial(converter, domain="ai.graphcore")
@@ -27,11 +27,12 @@ _PRINT_FIELDS = {
 }
 
 
-@graphcore(
-    "Atan2", "BitwiseAnd", "BitwiseNot", "BitwiseOr", "BitwiseXor", "Detach", "Expm1", "Fmod", "Log1p", *_RENAMED
-)
+@graphcore("Atan2", "Detach", "Expm1", "Fmod", "Log1p", *_RENAMED)
 def primitive(b: Builder, node: Node) -> Tensor:
     return b.op(_RENAMED.get(node.type, node.type), *node.inputs)
+
+
+graphcore("BitwiseAnd", "BitwiseNot", "BitwiseOr", "BitwiseXor")(same_name)
 
 
 @graphcore("Nop", "TensorRemap")
@@ -62,7 +63,7 @@ def init(b: Builder, node: Node) -> Tensor:
 
 @graphcore("BitwiseXnor")
 def bitwise_xnor(b: Builder, node: Node) -> Tensor:
-    return b.op("BitwiseNot", b.op("BitwiseXor", *node.inputs))
+    return b.op("BitwiseNot", as_onnx(b, node, "BitwiseXor", *node.inputs)[0])
 
 
 @graphcore("Round")

@@ -19,6 +19,7 @@ _ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "round_prefer_ceil": lambda at: np.floor(at + 0.5),
     "floor": np.floor,
     "ceil": np.ceil,
+    "pytorch": np.floor,
 }
 _NEGLIGIBLE = 1e-6
 """Of a pixel. Scales are stored as floats, so a coordinate that should be whole or half is only nearly so."""
@@ -118,7 +119,9 @@ def resize(b: Builder, node: Node) -> Tensor:
     source, mode, is_old = node.inputs[0], node.attr("mode", "nearest"), node.type == "Upsample" or node.opset < 11
     if mode not in ("nearest", "linear", "bilinear", "cubic"):
         raise ValueError(f"there is no mode {mode!r}")
-    transformation = "asymmetric" if is_old else node.attr("coordinate_transformation_mode", "half_pixel")
+    # PopART's own nearest mode picks the elements that torch's `interpolate` does.
+    as_torch = mode == "nearest" and node.attr("nearest_mode") == "pytorch"
+    transformation = "asymmetric" if is_old or as_torch else node.attr("coordinate_transformation_mode", "half_pixel")
     x, outside = source if mode == "nearest" or is_float(source.dtype) else b.cast(source, FLOAT), []
     # Shrinking first leaves less work for the other axes.
     for axis in sorted(_axes(node), key=lambda axis: axis.scale):
@@ -131,12 +134,11 @@ def resize(b: Builder, node: Node) -> Tensor:
         at = np.where(np.abs(at - halves) < _NEGLIGIBLE * np.maximum(np.abs(at) / 8, 1), halves, at)
         if transformation == "tf_crop_and_resize":
             outside.append(_along(b, (at < 0) | (at > axis.inputs - 1), x, axis, BOOL))
-        if np.array_equal(at, np.arange(axis.inputs)):
+        if np.array_equal(at, np.arange(axis.inputs)) or (as_torch and axis.outputs == axis.inputs):
             continue
         if mode == "nearest":
-            rounding = (
-                ("ceil" if axis.scale < 1 else "floor") if is_old else node.attr("nearest_mode", "round_prefer_floor")
-            )
+            by_default = ("ceil" if axis.scale < 1 else "floor") if is_old else "round_prefer_floor"
+            rounding = node.attr("nearest_mode", by_default)
             x = _nearest(b, x, axis, np.clip(_ROUNDINGS[rounding](at), 0, axis.inputs - 1).astype(int))
         else:
             x = _interpolated(b, node, x, axis, at)

@@ -56,6 +56,8 @@ def arange(b: Builder, node: Node) -> Tensor:
 def reshape(b: Builder, node: Node) -> Tensor:
     x, sizes = node.inputs[0], list(node.setting("shape", 1))
     if not node.attr("allowzero"):
+        if 0 in sizes[x.rank :]:
+            raise ValueError(f"a 0 in the shape {sizes} copies a dimension that its input of rank {x.rank} lacks")
         sizes = [size or x.shape[axis] for axis, size in enumerate(sizes)]
     if -1 in sizes:
         sizes[sizes.index(-1)] = x.size // max(-math.prod(sizes), 1)
@@ -102,8 +104,10 @@ def expand(b: Builder, node: Node) -> Tensor:
 
 @converter("Tile")
 def tile(b: Builder, node: Node) -> Tensor:
-    x = node.inputs[0]
-    pairs = list(zip(node.setting("repeats", 1), x.shape, strict=True))
+    x, repeats = node.inputs[0], node.setting("repeats", 1)
+    if len(repeats) != x.rank:
+        raise ValueError(f"it has {len(repeats)} repeats for {x.rank} dimensions")
+    pairs = list(zip(repeats, x.shape, strict=True))
     spaced = b.reshape(x, [length for _, size in pairs for length in (1, size)])
     return b.reshape(
         b.expand(spaced, [length for pair in pairs for length in pair]), [math.prod(pair) for pair in pairs]
@@ -118,8 +122,11 @@ def concat(b: Builder, node: Node) -> Tensor:
 
 @converter("Slice")
 def slice_(b: Builder, node: Node) -> Tensor:
-    x, starts, ends = node.inputs[0], node.setting("starts", 1), node.setting("ends", 2)
-    axes, steps = node.setting("axes", 3) or range(len(starts)), node.setting("steps", 4) or [1] * len(starts)
+    names = ("starts", "ends", "axes", "steps")
+    starts, ends, axes, steps = (np.ravel(node.setting(name, at, [])).tolist() for at, name in enumerate(names, 1))
+    x, axes, steps = node.inputs[0], axes or range(len(starts)), steps or [1] * len(starts)
+    if not len(starts) == len(ends) == len(axes) == len(steps):
+        raise ValueError("its starts, ends, axes and steps differ in length")
     ranges = [range(size) for size in x.shape]
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
         # Going backwards, ONNX clamps a start before the first element to it, where Python gives nothing.
