@@ -54,7 +54,7 @@ class Draft:
         return dict.fromkeys(tensor for tensor in read if tensor not in made)
 
 
-def _close(drafts: Sequence[Draft]) -> list[Tensor]:
+def close(drafts: Sequence[Draft]) -> list[Tensor]:
     """Give the bodies a further parameter for each outside tensor that any of them reads. Returns those tensors."""
     outside = dict.fromkeys(x for draft in drafts for x in draft.reads() if x not in draft.parameters)
     captured = [x for x in outside if not folding.is_constant(x)]
@@ -89,7 +89,7 @@ def scan(
     if trips == 0:
         return list(state), [b.full((0, *x.shape), 0, x.dtype) for x in results]
     settings = {"reverse": False, "conditional": False, "salt": len(b.graph.ops), **attrs}
-    operands = [*state, *sequences, *_close([draft])]
+    operands = [*state, *sequences, *close([draft])]
     op = b.append("Loop", operands, [draft.graph], trips=trips, state=len(state), slices=len(sequences), **settings)
     return op.outputs[: len(state)], op.outputs[len(state) :]
 
@@ -103,6 +103,6 @@ def branch(
         with Draft(b) as draft:
             draft.results = list(side())
         drafts.append(draft)
-    operands = [b.reshape(condition, ()), *_close(drafts)]
+    operands = [b.reshape(condition, ()), *close(drafts)]
     op = b.append("If", operands, [draft.graph for draft in drafts], **{"salt": len(b.graph.ops), **attrs})
     return op.outputs

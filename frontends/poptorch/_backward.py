@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 import onnx_ir as ir
 
-from poptorch._logging import logger
+from poptorch._annotations import VIEWS
 from poptorch._tracing import MARKER_DOMAIN, Context, context_of
 from poptorch.errors import Error
 
@@ -30,8 +30,8 @@ def _upstream(values: Iterable[ir.Value | None]) -> set[ir.Node]:
     return found
 
 
-def expose_loss(graph: ir.Graph) -> None:
-    """The loss that no other is computed from becomes the graph's last output."""
+def expose_loss(graph: ir.Graph, contexts: Sequence[Context], first_result: int) -> None:
+    """The loss that no other is computed from, or what the model makes of it, becomes the graph's last output."""
     losses = _markers(graph, "Loss")
     inner = _upstream(loss.inputs[0] for loss in losses)
     final, returned = [loss for loss in losses if loss not in inner], _upstream(graph.outputs)
@@ -46,24 +46,54 @@ def expose_loss(graph: ir.Graph) -> None:
             "Multiple independent losses found in graph. Graph must have one final loss. "
             "Wrap final graph loss in poptorch.identity_loss."
         )
-    loss = final[0].outputs[0]
-    if any(user.op_type in ("Add", "Sub", "Mul", "Div", "Neg", "Pow") for user in loss.consumers()):
-        logger.warning(
-            "The model computes further with its loss. As on hardware, only the loss itself is minimised: to train on "
-            "the result, wrap it in poptorch.identity_loss."
-        )
-    graph.outputs.append(loss)
+    results = [x for x in graph.outputs[first_result:] if (y := x.producer()) and context_of(y, contexts).has_gradient]
+    graph.outputs.append(_objective(graph, final[0], results))
     for marker in losses:
         _make_identity(marker)
+
+
+def _objective(graph: ir.Graph, marker: ir.Node, results: Sequence[ir.Value]) -> ir.Value:
+    """The result on which a torch script would call `backward`. An `identity_loss` says which it is."""
+    loss = marker.outputs[0]
+    if any(node.op_type == "IdentityLoss" for node in marker.predecessors()):
+        return loss
+    derived = _downstream(graph, {loss})
+    candidates = {_original(result) for result in results if result in derived} or {loss}
+    if len(candidates) == 1:
+        return candidates.pop()
+    # Beside the loss, a result that is made from it alone, such as a perplexity, is a metric.
+    if loss in candidates and candidates.isdisjoint(_downstream(graph, set(graph.inputs), without=loss)):
+        return loss
+    raise Error(
+        "The model returns several results that are computed from its loss. "
+        "Wrap the one to minimise in poptorch.identity_loss, or detach the others."
+    )
+
+
+def _downstream(graph: ir.Graph, values: set[ir.Value], without: ir.Value | None = None) -> set[ir.Value]:
+    """These values, and the floats whose gradients reach them other than through `without`."""
+    for node in graph:
+        if node.op_type != "Detach" and not values.isdisjoint(node.inputs):
+            values |= {value for value in node.outputs if _is_float(value) and value is not without}
+    return values
+
+
+def _original(value: ir.Value) -> ir.Value:
+    while (node := value.producer()) and node.op_type in ("Identity", *VIEWS) and node.inputs[0] is not None:
+        value = node.inputs[0]
+    return value
+
+
+def _is_float(value: ir.Value) -> bool:
+    return value.dtype is None or value.dtype.is_floating_point()
 
 
 def stop_gradients(graph: ir.Graph, contexts: Sequence[Context]) -> None:
     """What `detach` or `no_grad` has made is detached where it meets an op that has a gradient."""
     for node in [node for node in graph if not context_of(node, contexts).has_gradient]:
         for value in node.outputs:
-            is_float = value.dtype is None or value.dtype.is_floating_point()
             uses = [use for use in value.uses() if context_of(use.node, contexts).has_gradient]
-            if is_float and uses:
+            if _is_float(value) and uses:
                 detached = ir.Value(type=value.type, shape=value.shape)
                 marks = dict(node.metadata_props)
                 stop = ir.node("Detach", [value], domain="ai.graphcore", outputs=[detached], metadata_props=marks)

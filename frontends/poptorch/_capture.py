@@ -19,6 +19,9 @@ from poptorch._captured import Captured, Placement, module_state
 from poptorch._device_semantics import DeviceSemantics
 from poptorch._gradient_semantics import GradientSemantics
 from poptorch._logging import TRACE, logger
+from poptorch._own_gradients import capturing_functions, refuse_backward_hooks
+from poptorch._stand_ins import StandIns
+from poptorch._substitutes import cumulative_averages
 from poptorch._tensors import check_supported, traced_type
 from poptorch._tracing import Trace, module_scopes
 from poptorch._trees import Branch, Tree
@@ -46,31 +49,19 @@ class _Call:
         arguments = _trees.unflatten(self.arguments, map(torch.ops.aten.alias, tensors[len(given) :]))
         args = tuple(arguments.values())[: self.positional_count]
         kwargs = {name: arguments[name] for name in self.keywords}
-        state = dict(given)
-        with (
-            trace.running(),
-            module_scopes(trace, self.module) if self.has_module_scopes else contextlib.nullcontext(),
-            _attributes_restored(self.module),
-            _in_mode(self.module, self.is_in_training_mode),
-            torch.enable_grad() if trace.trains else contextlib.nullcontext(),
-            DeviceSemantics(),
-            GradientSemantics(trace) if trace.trains else contextlib.nullcontext(),
-        ):
-            results = torch.func.functional_call(self.module, state, args, kwargs)
-            self.results, outputs = _trees.flatten(results)
-        for name, tensor in given.items():
-            if state[name] is not tensor:
-                raise Error(_replaced_message(name, state[name]))
-        return [*outputs, *trace.kept]
-
-
-def _replaced_message(name: str, replacement: Any) -> str:
-    if not isinstance(replacement, torch.Tensor):
-        return f"Buffer {name} is removed from the model when calling the forward method."
-    return (
-        f"Buffer {name} is reassigned within the forward method. This is not supported in PopTorch. "
-        f"Consider using self.{name}.copy_(src) to copy data from a source tensor."
-    )
+        stand_ins = StandIns(self.module, given)
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(trace.running())
+            if self.has_module_scopes:
+                stack.enter_context(module_scopes(trace, self.module))
+            stack.enter_context(_in_mode(self.module, self.is_in_training_mode))
+            stack.enter_context(DeviceSemantics())
+            if trace.trains:
+                for manager in torch.enable_grad(), GradientSemantics(trace), capturing_functions():
+                    stack.enter_context(manager)
+            with stand_ins.installed(), cumulative_averages(self.module):
+                self.results, outputs = _trees.flatten(self.module(*args, **kwargs))
+        return [*map(stand_ins.traced, outputs), *trace.kept]
 
 
 @contextlib.contextmanager
@@ -80,23 +71,6 @@ def _in_mode(module: torch.nn.Module, training: bool) -> Iterator[None]:
         yield
     finally:
         module.training = before
-
-
-@contextlib.contextmanager
-def _attributes_restored(model: torch.nn.Module) -> Iterator[None]:
-    """Tensors that `forward` stores on a module hold no values, and would break its next run in plain torch."""
-    stores = [store for module in model.modules() for store in (vars(module), module._buffers)]
-    before = [dict(store) for store in stores]
-    try:
-        yield
-    finally:
-        for store, old in zip(stores, before, strict=True):
-            for key, value in list(store.items()):
-                if value is not old.get(key) and _trees.flatten(value)[1]:
-                    if key in old:
-                        store[key] = old[key]
-                    else:
-                        del store[key]
 
 
 def capture(
@@ -109,6 +83,8 @@ def capture(
 ) -> Captured:
     if any(isinstance(submodule, torch.jit.ScriptModule) for submodule in module.modules()):
         raise Error("TorchScript modules are not supported. Pass the torch.nn.Module that was scripted or traced.")
+    if trains:
+        refuse_backward_hooks(module)
     signature = Signature.of(module.forward)
     arguments, tensors = _trees.flatten(signature.bind(args, kwargs))
     assert isinstance(arguments, Branch)
@@ -169,8 +145,8 @@ def _export(call: _Call, examples: tuple[torch.Tensor, ...], trace: Trace) -> tu
     for _ in trace.kept:
         graph.outputs.pop()
     if trace.trains:
-        _backward.expose_loss(graph)
         _backward.stop_gradients(graph, trace.contexts)
+        _backward.expose_loss(graph, trace.contexts, len(changed))
     _annotations.annotate(graph, trace)
     _backward.mark_checkpoints(graph)
     _annotations.separate_outputs(graph)

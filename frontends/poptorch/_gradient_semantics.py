@@ -5,16 +5,19 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, redispatch_function
+from torch.utils.weak import WeakIdKeyDictionary
 
-from poptorch._device_semantics import functions_named
-from poptorch._logging import logger
+from poptorch._device_semantics import is_in_place
+from poptorch._own_gradients import with_gradient
+from poptorch._substitutes import functions_named, reduced
 from poptorch._tracing import Trace, marked_as_loss
 from poptorch.errors import not_supported
 
 _LOSSES = {getattr(F, name) for name in dir(F) if name.endswith("_loss")} | functions_named(
     "cross_entropy binary_cross_entropy binary_cross_entropy_with_logits kl_div"
 )
+_SET_DATA = torch.Tensor.data.__set__  # type: ignore[attr-defined]
 _SMALLEST_VARIANCE = 1e-12
 """Where torch cuts off the gradient of a binary cross entropy."""
 
@@ -23,12 +26,13 @@ class GradientSemantics(TorchFunctionMode):
     def __init__(self, trace: Trace) -> None:
         super().__init__()
         self._trace = trace
-        self._has_warned = False
+        self._detached_views = WeakIdKeyDictionary()
         self._replacements: dict[Any, Callable[..., Any]] = {
             torch.Tensor.data.__get__: self._detached,  # type: ignore[attr-defined]
             **dict.fromkeys(functions_named("detach"), self._detached),
             **dict.fromkeys(functions_named("detach_"), self._detach_in_place),
             F.embedding: self._embedding,
+            F.embedding_bag: _embedding_bag,
             F.binary_cross_entropy: self._binary_cross_entropy,
         }
 
@@ -36,21 +40,49 @@ class GradientSemantics(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
         self._follow_grad_mode()
-        result = self._replacements.get(func, func)(*args, **(kwargs or {}))
+        kwargs = kwargs or {}
+        if func is F.gumbel_softmax:
+            with self:  # It detaches, which a mode sees only if it stays on.
+                return redispatch_function(func, types, tuple(args), dict(kwargs))
+        target = args[0] if args and isinstance(args[0], torch.Tensor) else None
+        is_hidden = target is not None and target in self._detached_views
+        if func in self._replacements:
+            result = self._replacements[func](*args, **kwargs)
+        elif func == _SET_DATA or (is_in_place(func) and (is_hidden or not self._trace.context.has_gradient)):
+            result = self._written_unseen(func, args, kwargs)
+        else:
+            result = func(*args, **kwargs)
+        if is_hidden and isinstance(result, torch.Tensor) and result._is_view():
+            self._detached_views[result] = True
         return marked_as_loss(result) if func in _LOSSES else result
 
     def _follow_grad_mode(self) -> None:
-        # Only the forward of an autograd.Function, and inference mode, switch forward gradients off too.
+        # Only the forward of one of torch's autograd.Functions, and inference mode, switch forward gradients off too.
         is_in_function = not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
-        if is_in_function and not self._has_warned:
-            self._has_warned = True
-            logger.warning("As on hardware, an autograd.Function's forward is differentiated: its backward is unused.")
         if (has_gradient := torch.is_grad_enabled() or is_in_function) != self._trace.context.has_gradient:
             self._trace.change(has_gradient=has_gradient)
 
+    def _written_unseen(self, write: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """Autograd does not see a write to `.data` or under `no_grad`, so the tensor's gradient passes it unchanged."""
+        whole = (
+            args[0]._base
+            if args and isinstance(args[0], torch.Tensor) and args[0]._is_view()
+            else next(iter(args), None)
+        )
+        if not (isinstance(whole, torch.Tensor) and whole.is_floating_point()):
+            return write(*args, **kwargs)
+        with self._trace.changed(has_gradient=True):
+            before = whole.clone()
+        result = write(*args, **kwargs)
+        with self._trace.changed(has_gradient=True):
+            whole.copy_(with_gradient(self._trace, [whole], [before], lambda gradients: gradients)[0])
+        return result
+
     def _detached(self, tensor: torch.Tensor) -> torch.Tensor:
         with self._trace.changed(has_gradient=False):
-            return torch.ops.aten.alias(tensor)
+            view = torch.ops.aten.alias(tensor)
+        self._detached_views[view] = True
+        return view
 
     def _detach_in_place(self, tensor: torch.Tensor) -> torch.Tensor:
         with self._trace.changed(has_gradient=False):
@@ -73,16 +105,23 @@ class GradientSemantics(TorchFunctionMode):
         slope = (fixed - target) / (fixed * (1 - fixed)).clamp_min(_SMALLEST_VARIANCE)
         losses = F.binary_cross_entropy(fixed, target.float(), reduction="none") + (wide - fixed) * slope
         losses = losses if weight is None else losses * weight
-        reduced = (losses, losses.mean(), losses.sum())[torch.nn._reduction.get_enum(reduction)]
-        return reduced.to(torch.promote_types(chances.dtype, target.dtype))
+        return reduced(losses, reduction).to(torch.promote_types(chances.dtype, target.dtype))
 
     def _embedding(
         self, indices: torch.Tensor, weight: torch.Tensor, padding_idx: int | None = None, **settings: Any
     ) -> torch.Tensor:
-        """The padding's row is not trained."""
-        if settings.get("scale_grad_by_freq"):
-            raise not_supported("An embedding's scale_grad_by_freq", "a gradient of its own")
+        """The padding's row is not trained, and a row's gradient may be divided by the number of its uses."""
         rows = F.embedding(indices, weight, padding_idx, **settings)
+        if settings.get("scale_grad_by_freq"):
+            flat, fixed = indices.flatten().long(), self._detached(rows)
+            uses = flat.new_zeros(len(weight)).scatter_add(0, flat, torch.ones_like(flat))
+            rows = fixed + (rows - fixed) / uses[indices].unsqueeze(-1)
         if padding_idx is None:
             return rows
         return torch.where((indices == padding_idx % len(weight)).unsqueeze(-1), self._detached(rows), rows)
+
+
+def _embedding_bag(*args: Any, **settings: Any) -> torch.Tensor:
+    if settings.get("scale_grad_by_freq"):
+        raise not_supported("An EmbeddingBag's scale_grad_by_freq", "a gradient of its own")
+    return F.embedding_bag(*args, **settings)

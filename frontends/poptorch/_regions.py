@@ -1,4 +1,4 @@
-"""Moves the bodies of loops and branches, which were captured in line, into ONNX Loop and If nodes."""
+"""Moves the bodies of loops, branches and custom gradients, which were captured in line, into ONNX subgraphs."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -18,8 +18,8 @@ class Escape(Error):
 
     def __init__(self) -> None:
         super().__init__(
-            "A branch of poptorch.cond changes a tensor from outside it, or leaves one behind. "
-            "Return the new value from both branches, and copy it after the cond."
+            "A branch of poptorch.cond, or the backward of an autograd.Function, changes a tensor from outside it or "
+            "leaves one behind. Return the new value instead, and copy it afterwards."
         )
 
 
@@ -38,8 +38,8 @@ def cut_out(graph: ir.Graph, contexts: Sequence[Context]) -> None:
     """Inner bodies end first, so each body is complete when its end marker is reached."""
     members: dict[int, list[ir.Node]] = defaultdict(list)
     for node in list(graph):
-        if node.domain == MARKER_DOMAIN and node.op_type in ("EndLoop", "EndIf"):
-            built = (_loop if node.op_type == "EndLoop" else _if)(graph, node, members)
+        if node.domain == MARKER_DOMAIN and node.op_type in _BUILDERS:
+            built = _BUILDERS[node.op_type](graph, node, members)
             built.metadata_props.update(node.metadata_props)
             built.attributes.update({name: attr for name, attr in node.attributes.items() if name.startswith("__")})
             ir.convenience.replace_nodes_and_values(graph, node, [node], [built], node.outputs, built.outputs)
@@ -50,14 +50,7 @@ def cut_out(graph: ir.Graph, contexts: Sequence[Context]) -> None:
 def _loop(graph: ir.Graph, marker: ir.Node, members: dict[int, list[ir.Node]]) -> ir.Node:
     count = len(marker.outputs)
     nodes = members[marker.attributes["body"].as_int()]
-    carried = [_value_like(value) for value in marker.outputs]
-    for begin in [node for node in nodes if node.op_type == "BeginLoop"]:
-        for old, new in zip(begin.outputs, carried, strict=True):
-            if old.is_graph_output() or any(user not in nodes and user is not marker for user in old.consumers()):
-                raise Escape
-            old.replace_all_uses_with(new)
-        nodes.remove(begin)
-        graph.remove(begin, safe=True)
+    carried = _parameters(graph, marker, nodes)
     initial, results = marker.inputs[:count], marker.inputs[count:]
     trip, keep_going = (ir.val("", dtype, []) for dtype in (ir.DataType.INT64, ir.DataType.BOOL))
     body = _subgraph(graph, marker, "body", nodes, [trip, keep_going, *carried], [keep_going, *results])
@@ -75,6 +68,33 @@ def _if(graph: ir.Graph, marker: ir.Node, members: dict[int, list[ir.Node]]) -> 
         for name, own in (("then_branch", results[:count]), ("else_branch", results[count:]))
     }
     return ir.node("If", [condition], branches, num_outputs=count)
+
+
+def _gradient(graph: ir.Graph, marker: ir.Node, members: dict[int, list[ir.Node]]) -> ir.Node:
+    """The marker's inputs are the results, the sources, and a gradient for each source."""
+    count, nodes = len(marker.outputs), members[marker.attributes["backward"].as_int()]
+    first_gradient = (count + len(marker.inputs)) // 2
+    given = _parameters(graph, marker, nodes)
+    backward = _subgraph(graph, marker, "backward", nodes, given, marker.inputs[first_gradient:])
+    graph.opset_imports.setdefault("ipusim", 1)
+    operands = marker.inputs[:first_gradient]
+    return ir.node("CustomGradient", operands, {"backward": backward}, domain="ipusim", num_outputs=count)
+
+
+_BUILDERS = {"EndLoop": _loop, "EndIf": _if, "EndGradient": _gradient}
+
+
+def _parameters(graph: ir.Graph, marker: ir.Node, nodes: list[ir.Node]) -> list[ir.Value]:
+    """New values in place of those that the body began with."""
+    parameters = [_value_like(value) for value in marker.outputs]
+    for begin in [node for node in nodes if node.op_type == "BeginBody"]:
+        for old, new in zip(begin.outputs, parameters, strict=True):
+            if old.is_graph_output() or any(user not in nodes and user is not marker for user in old.consumers()):
+                raise Escape
+            old.replace_all_uses_with(new)
+        nodes.remove(begin)
+        graph.remove(begin, safe=True)
+    return parameters
 
 
 def _subgraph(

@@ -28,7 +28,7 @@ def for_loop(count: int, body: Callable[..., Any], inputs: list[torch.Tensor]) -
             results = _as_list(body(*results))
         return results
     with trace.changed(region=(region := trace.new_id())):
-        carried = emit(MARKER_DOMAIN, "BeginLoop", inputs, inputs)
+        carried = emit(MARKER_DOMAIN, "BeginBody", inputs, inputs)
         results = _as_list(body(*carried))
         _check_alike("The body of poptorch.for_loop must return tensors like its inputs", inputs, results)
         results = [result.to(tensor.dtype) for result, tensor in zip(results, inputs, strict=True)]

@@ -12,7 +12,7 @@ from ipucompiler.graph import Graph, Op, Tensor
 Gradients = list[Tensor | None]
 
 
-def _splice(b: Builder, graph: Graph, arguments: Sequence[Tensor | None]) -> list[Tensor]:
+def splice(b: Builder, graph: Graph, arguments: Sequence[Tensor | None]) -> list[Tensor]:
     """Move a graph's ops to the builder's graph. An argument that nothing reads may be None."""
     given = {inner: outer for inner, outer in zip(graph.inputs.values(), arguments, strict=True) if outer}
     for op in graph.ops:
@@ -55,7 +55,7 @@ def loop_gradients(b: Builder, op: Op, incoming: Gradients, wanted: list[bool]) 
     def trip(state: list[Tensor], slices: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         found = dict(zip(replayed, slices, strict=False))
         arguments = [*map(found.get, range(sliced)), *op.inputs[sliced:], *state[: len(carried)], *slices[len(found) :]]
-        results = _splice(b, backward, arguments)
+        results = splice(b, backward, arguments)
         first, second = len(carried), len(carried) + len(sequences)
         sums = [b.add(total, b.cast(x, total.dtype)) for total, x in zip(state[first:], results[second:], strict=True)]
         return results[:first] + sums, results[first:second]
@@ -75,6 +75,6 @@ def if_gradients(b: Builder, op: Op, incoming: Gradients, wanted: list[bool]) ->
     results = {at: gradient for at, gradient in enumerate(incoming) if gradient}
     sources = [at for at in range(len(captured)) if wanted[at + 1]]
     backward = [gradient_graph(body, list(results), sources) for body in op.bodies]
-    sides = [partial(_splice, b, graph, [*captured, *results.values()]) for graph in backward]
+    sides = [partial(splice, b, graph, [*captured, *results.values()]) for graph in backward]
     found = dict(zip(sources, bodies.branch(b, condition, sides, salt=op.attrs["salt"]), strict=True))
     return [None, *map(found.get, range(len(captured)))]

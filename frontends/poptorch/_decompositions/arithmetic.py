@@ -35,6 +35,13 @@ def add_booleans(x: Tensor, y: Any, alpha: float = 1) -> Tensor:
     return x.logical_or(y) if are_booleans else NotImplemented
 
 
+@decomposes(aten.pow.Tensor_Tensor)
+def power(x: Tensor, y: Tensor) -> Tensor:
+    """The exporter keeps the type of the base."""
+    dtype = torch.result_type(x, y)
+    return NotImplemented if x.dtype == y.dtype else x.to(dtype).pow(y.to(dtype))
+
+
 @decomposes(prims.hypot.default)
 def hypot(x: Tensor, y: Tensor) -> Tensor:
     return (x * x + y * y).sqrt()

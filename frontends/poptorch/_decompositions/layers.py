@@ -1,4 +1,4 @@
-"""Norms, pooling, attention, dropout and recurrent layers."""
+"""Norms, pooling, attention, dropout, recurrent layers and losses."""
 
 import functools
 import math
@@ -174,3 +174,14 @@ def projected_lstm(x: Tensor, state: Sequence[Tensor], *others: Any) -> Any:
     """ONNX's LSTM has no projection, so such a layer is unrolled."""
     is_projected = state[0].shape[-1] != state[1].shape[-1]
     return torch_decompositions.lstm_impl(x, state, *others) if is_projected else NotImplemented
+
+
+@decomposes(aten.multilabel_margin_loss.default)
+def multilabel_margin_loss(x: Tensor, target: Tensor, reduction: int = 1) -> Tensor:
+    """torch's own decomposition also counts the labels after the first -1."""
+    is_label = (target < 0).cumsum(-1) == 0
+    labels = torch.where(is_label, target, -1)
+    is_other = (labels.unsqueeze(-1) != torch.arange(x.shape[-1])).all(-2, keepdim=True)
+    margins = (1 - x.gather(-1, labels.clamp_min(0)).unsqueeze(-1) + x.unsqueeze(-2)).relu()
+    losses = torch.where(is_label.unsqueeze(-1) & is_other, margins, 0).sum((-2, -1)) / x.shape[-1]
+    return torch_decompositions.apply_loss_reduction(losses, reduction)
