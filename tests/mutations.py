@@ -64,8 +64,8 @@ def mutate_model(rng, model):
     """One change to the structure of a model, or of one of its subgraphs."""
     graph = pick(rng, list(_graphs(model.graph)))
     if graph.node:
-        change = pick(rng, [_attribute] * 4 + [_shape] * 3 + [_values] * 3 + [_type, _wiring, _wiring, _op, _opset])
-        change(rng, model, graph)
+        often = [_attribute] * 4 + [_shape] * 3 + [_values] * 3 + [_wiring] * 2
+        pick(rng, [*often, _type, _entry, _op, _opset])(rng, model, graph)
 
 
 def _graphs(graph):
@@ -141,9 +141,22 @@ def _wiring(rng, model, graph):
     names[:] = [*names[:at], *[pick(rng, every)] * added, *names[at + cut :]]
 
 
+def _entry(rng, model, graph):
+    """A node, input, output, initialiser or opset is dropped, or listed twice."""
+    entries = pick(
+        rng, [x for x in (graph.node, graph.input, graph.output, graph.initializer, model.opset_import) if x]
+    )
+    at = int(rng.integers(len(entries)))
+    if rng.random() < 0.5:
+        del entries[at]
+    else:
+        entries.append(entries[at])
+
+
 def _op(rng, model, graph):
     pick(rng, graph.node).op_type = pick(rng, sorted({schema.name for schema in onnx.defs.get_all_schemas()}))
 
 
 def _opset(rng, model, graph):
-    pick(rng, model.opset_import).version = pick(rng, pick(rng, [INTEGERS, range(6, 25)]))
+    for opset in model.opset_import[:1]:
+        opset.version = pick(rng, pick(rng, [INTEGERS, range(6, 25)]))

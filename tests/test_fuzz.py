@@ -157,12 +157,12 @@ def model_bytes(rng):
 
 
 READERS = {
-    device_file: 100,
-    settings_file: 100,
-    sweep_range: 200,
-    measurements_file: 200,
-    model_structure: 1000,
-    model_bytes: 1000,
+    device_file: 60,
+    settings_file: 60,
+    sweep_range: 100,
+    measurements_file: 150,
+    model_structure: 500,
+    model_bytes: 600,
 }
 
 

@@ -69,6 +69,8 @@ class Builder:
 
     def constant(self, value: Any, dtype: np.dtype | None = None) -> Tensor:
         array = np.asarray(value)
+        if array.dtype.kind == "U":
+            raise ValueError(f"{value!r} is not a number")
         stored = dtype or array.dtype
         return self.lazy_constant(array.shape, stored, lambda: NEAREST.settle(array, stored))
 

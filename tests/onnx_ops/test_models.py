@@ -97,6 +97,19 @@ def test_a_node_that_has_no_one_meaning_is_refused(node, message):
         ipusim.compile(model, "tiny")
 
 
+@pytest.mark.parametrize(
+    ("graph", "message"),
+    [
+        ("(float[2] x) => (float y) { y = Neg(x) y = Abs(x) }", "two nodes give the tensor 'y'"),
+        ("(float[2] x, float[3] x) => (float y) { y = Neg(x) }", "two inputs named 'x'"),
+        ("(float[n] x, float[m] z) => (float y) { y = Add(x, z) }", "Pass --dim n=1 --dim m=1"),
+    ],
+)
+def test_names_must_have_one_meaning(graph, message):
+    with pytest.raises(ipusim.Error, match=message):
+        ipusim.compile(parser.parse_model(f"{HEADER} g {graph}"), "tiny")
+
+
 def test_a_name_that_is_not_text_is_refused():
     net = Net()
     net.op("Relu", net.input(2), name="cafe")

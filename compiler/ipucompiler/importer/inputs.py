@@ -1,5 +1,7 @@
 """Settles the shape of each input from what the model declares and what the user binds."""
 
+import shlex
+from collections import Counter
 from collections.abc import Mapping, Sequence
 
 import onnx
@@ -14,6 +16,9 @@ Declared = list[int | str | None] | None
 
 def input_shapes(inputs: Sequence[onnx.ValueInfoProto], options: Options, defaults: Mapping[str, int]) -> list[Shape]:
     declared = {value.name: _declared(value) for value in inputs}
+    if len(declared) < len(inputs):
+        [(name, _)] = Counter(value.name for value in inputs).most_common(1)
+        raise Error(f"the model has two inputs named {name!r}.")
     symbols = {dim for dims in declared.values() for dim in dims or () if isinstance(dim, str)}
     for name in options.dims.keys() - symbols:
         raise Error(f"no input has a dimension named {name!r}. {suggest(name, symbols)}")
@@ -28,7 +33,12 @@ def input_shapes(inputs: Sequence[onnx.ValueInfoProto], options: Options, defaul
             if isinstance(dim, str) and bound.setdefault(dim, size) != size and dim in options.dims:
                 raise Error(f"the shape of {name!r} gives {dim!r} the size {size}, but it is bound to {bound[dim]}.")
     bound = {**defaults, **bound}
-    return [options.shapes[name] if name in options.shapes else _bind(name, declared[name], bound) for name in declared]
+    open_dims = [dim for name, dims in declared.items() if name not in options.shapes for dim in dims or ()]
+    unbound = list(dict.fromkeys(dim for dim in open_dims if isinstance(dim, str) and dim not in bound))
+    return [
+        options.shapes[name] if name in options.shapes else _bind(name, dims, bound, unbound)
+        for name, dims in declared.items()
+    ]
 
 
 def has_fixed_shape(value: onnx.ValueInfoProto) -> bool:
@@ -47,11 +57,12 @@ def _declared(value: onnx.ValueInfoProto) -> Declared:
     ]
 
 
-def _bind(name: str, dims: Declared, bound: Mapping[str, int]) -> Shape:
+def _bind(name: str, dims: Declared, bound: Mapping[str, int], unbound: Sequence[str]) -> Shape:
+    """`unbound` covers all the inputs, so that one message gives every flag that is missing."""
     if dims is None or None in dims:
         example = ",".join(str(dim if isinstance(dim, int) else 1) for dim in dims or (1, 8))
         raise Error(f"input {name!r} has a dimension with no size and no name. Pass --shape {name}={example}.")
-    if unbound := list(dict.fromkeys(dim for dim in dims if isinstance(dim, str) and dim not in bound)):
-        flags = " ".join(f"--dim {dim}=1" for dim in unbound)
-        raise Error(f"input {name!r} has an unbound dimension {' and '.join(map(repr, unbound))}. Pass {flags}.")
+    if own := [dim for dim in unbound if dim in dims]:
+        flags = " ".join(f"--dim {shlex.quote(f'{dim}=1')}" for dim in unbound)
+        raise Error(f"input {name!r} has an unbound dimension {' and '.join(map(repr, own))}. Pass {flags}.")
     return tuple(dim if isinstance(dim, int) else bound[str(dim)] for dim in dims)

@@ -10,6 +10,7 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx.external_data_helper import ExternalDataInfo, uses_external_data
 
+from ipucompiler import limits
 from ipucompiler.errors import Error
 from ipucompiler.formats import held_as
 from ipucompiler.importer import structure
@@ -80,6 +81,8 @@ class Model:
 
 def open_model(source: ModelSource) -> Model:
     if isinstance(source, onnx.ModelProto):
+        if not source.HasField("graph"):
+            raise Error("the model is empty: it has no graph.")
         model = Model(source.graph.name or "model", source)
     elif isinstance(source, bytes):
         proto = _parse(source, "the model")
@@ -92,6 +95,8 @@ def open_model(source: ModelSource) -> Model:
             raise Error(f"cannot read the model {path}: {getattr(failure, 'strerror', failure)}.") from None
     else:
         raise Error(f"a model is a path, bytes, an onnx.ModelProto or a built-in name, not a {type(source).__name__}.")
+    if (nodes := len(model.proto.graph.node)) > limits.OPS:
+        raise Error(f"{model.name} has {nodes:,} nodes, past the limit of {limits.OPS:,} ops.")
     # Protobuf hands out bytes for a string that it cannot decode.
     for damaged in (name for name in structure.all_names(model.proto) if isinstance(name, bytes)):
         raise Error(f"{model.name} is damaged: the name {damaged!r} is not UTF-8 text, as ONNX requires.")

@@ -168,6 +168,8 @@ def quantised_form(b: Builder, node: Node) -> Tensor:
 
 def _unpacked(b: Builder, packed: Tensor, bits: int, rows: int) -> Tensor:
     """The codes in each row of bytes, low bits first."""
+    if packed.dtype.kind not in "iu":
+        raise ValueError(f"its packed codes should be bytes, and not {packed.dtype}")
     column = b.reshape(packed, (rows, packed.size // rows, 1))
     shifted = b.op("ShiftRight", column, b.constant(np.arange(0, 8, bits), packed.dtype))
     return b.flatten(b.op("BitwiseAnd", shifted, 2**bits - 1), 1)

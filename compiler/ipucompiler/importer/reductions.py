@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ipucompiler import limits
 from ipucompiler.builder import Builder
 from ipucompiler.formats import INDEX, is_float, widened
 from ipucompiler.graph import Tensor
@@ -150,8 +151,8 @@ def batch_norm(b: Builder, node: Node) -> list[Tensor]:
 def local_response_norm(b: Builder, node: Node) -> Tensor:
     """A sum over neighbouring channels is a pooling, with the channel axis moved into the field."""
     x, size = b.cast(node.inputs[0], widened(node.inputs[0].dtype)), node.attrs["size"]
-    if size < 1:
-        raise ValueError(f"its size is {size}")
+    if not 1 <= size <= limits.AXIS_ELEMENTS:
+        raise ValueError(f"its size is {size}, and not from 1 to {limits.AXIS_ELEMENTS:,}")
     squares = b.move_axis(b.reshape(b.mul(x, x), (*x.shape[:2], math.prod(x.shape[2:]))), 1, 2)
     window = Window(x.shape[1], x.shape[1], size, pad_before=(size - 1) // 2)
     sums = b.reshape(b.move_axis(b.op("SumPool", squares, windows=(window,)), 2, 1), x.shape)

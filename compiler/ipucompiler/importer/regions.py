@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from ipucompiler import host_memory
 from ipucompiler.builder import Builder
 from ipucompiler.graph import Tensor
 from ipucompiler.importer.nodes import Node, converter
 from ipucompiler.ops.opaque import opaque
 
-_MOST_SAMPLES = 4096
+_MOST_SAMPLES = 1024
 
 
 def _image(x: np.ndarray, index: float) -> np.ndarray:
@@ -79,6 +80,7 @@ class _AlignedRegions:
             rows, row_weights = self._taps(top, bottom, self.bins[0], x.shape[2])
             columns, column_weights = self._taps(left, right, self.bins[1], x.shape[3])
             if rows.size and columns.size:
+                host_memory.require_bytes(16 * x.shape[1] * rows.size * columns.size, "sampling a region")
                 weights = np.multiply.outer(row_weights, column_weights).astype(np.float32)
                 yield number, (slice(None), rows[..., None, None], columns), weights
 

@@ -4,6 +4,7 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
+from ipucompiler import limits
 from ipucompiler.builder import Builder
 from ipucompiler.formats import BOOL, INDEX
 from ipucompiler.graph import Tensor
@@ -71,6 +72,8 @@ def map_items(b: Builder, node: Node) -> list[Tensor]:
 @converter("SplitToSequence")
 def split_to_sequence(b: Builder, node: Node) -> Tensor:
     x, axis, sizes = node.inputs[0], node.axis(0), node.setting("split", 1, 1)
+    if not isinstance(sizes, list) and x.shape[axis] > sizes * limits.OPS > 0:
+        raise ValueError(f"its parts would be past the limit of {limits.OPS:,} ops")
     edges = [0, *accumulate(sizes)] if isinstance(sizes, list) else [*range(0, x.shape[axis], sizes), x.shape[axis]]
     if edges[-1] != x.shape[axis] or edges != sorted(edges) or edges[0]:
         raise ValueError(f"the sizes {sizes} do not divide up {x.shape[axis]}")

@@ -6,7 +6,7 @@ The types of data are not enforced: PopART builds Sqrt on integers.
 
 import math
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from onnx import AttributeProto
 from onnx.defs import onnx_opset_version
@@ -51,11 +51,13 @@ def check(node: Node) -> None:
 @lru_cache(maxsize=1024)
 def _signature(domain: str, op_type: str, opset: int) -> _Signature:
     """The node's own opset has the last word."""
-    versions = [schema for at in (7, onnx_opset_version(), opset) if (schema := schema_of(domain, op_type, at))]
+    versions: list[Any] = [
+        schema for at in (7, onnx_opset_version(), opset) if (schema := schema_of(domain, op_type, at))
+    ]
     inputs = {at: parameter for schema in versions for at, parameter in enumerate(schema.inputs)}
     return _Signature(
         min((x.min_input for x in versions), default=0),
         max((x.max_input for x in versions), default=math.inf),
         {at: parameter.name for at, parameter in inputs.items() if parameter.types <= _INDEX_TYPES},
-        {name: known.type.value for schema in versions for name, known in schema.attributes.items()},
+        {name: int(known.type) for schema in versions for name, known in schema.attributes.items()},
     )

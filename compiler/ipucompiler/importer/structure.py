@@ -34,7 +34,7 @@ def all_names(model: onnx.ModelProto) -> Iterator[str]:
             yield from (attribute.name, attribute.t.name)
     for graph in (model.graph, *(graph for node in nodes for graph in subgraphs(node))):
         stored = [*graph.initializer, *(sparse.values for sparse in graph.sparse_initializer)]
-        yield from (named.name for named in (graph, *graph.input, *graph.output, *stored))
+        yield from (graph.name, *(value.name for value in (*graph.input, *graph.output)), *(x.name for x in stored))
         yield from (dim.dim_param for value in graph.input for dim in value.type.tensor_type.shape.dim)
         yield from (text for x in stored for entry in x.external_data for text in (entry.key, entry.value))
 
@@ -53,7 +53,11 @@ def subgraph_reads(graph: onnx.GraphProto) -> list[str]:
 
 def in_order(nodes: Sequence[onnx.NodeProto]) -> Sequence[onnx.NodeProto]:
     """ONNX asks for sorted nodes, but graph editors often append theirs. The stored order is kept where it can be."""
-    producer = {name: at for at, node in reversed(list(enumerate(nodes))) for name in node.output}
+    producer: dict[str, int] = {}
+    for at, node in enumerate(nodes):
+        for name in filter(None, node.output):
+            if producer.setdefault(name, at) != at:
+                raise Error(f"two nodes give the tensor {name!r}, where ONNX allows one. Rename one of them.")
     needs = {at: [producer[x] for x in node_reads(node) if x in producer] for at, node in enumerate(nodes)}
     if all(earlier < at for at in needs for earlier in needs[at]):
         return nodes

@@ -5,7 +5,6 @@ from itertools import chain
 
 import onnx
 
-from ipucompiler import limits
 from ipucompiler.errors import Error
 from ipucompiler.importer.nodes import converters, domain_of
 from ipucompiler.importer.schemas import has_reference_kernel, schema_of, takes_tensors
@@ -37,8 +36,6 @@ def opsets_of(owner: onnx.ModelProto | onnx.FunctionProto) -> dict[str, int]:
 
 def check_supported(model: onnx.ModelProto) -> None:
     opsets = opsets_of(model)
-    if len(model.graph.node) > limits.OPS:
-        raise Error(f"the model has {len(model.graph.node):,} nodes, past the limit of {limits.OPS:,} ops.")
     if opsets.get("", OLDEST_OPSET) < OLDEST_OPSET and any(
         _has_changed(x, opsets[""]) for x in all_nodes(model.graph.node)
     ):

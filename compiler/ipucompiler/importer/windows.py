@@ -159,6 +159,8 @@ def norm_pool(b: Builder, node: Node) -> Tensor:
 def average_pool(b: Builder, node: Node) -> Tensor:
     x = node.inputs[0]
     windows, pads_after = sliding_windows(node, x.shape[2:], node.attrs["kernel_shape"])
+    if max(window.outputs for window in windows) > limits.AXIS_ELEMENTS:
+        raise ValueError(f"an axis of its result is past the limit of {limits.AXIS_ELEMENTS:,}")
     counts = []
     for window, after in zip(windows, pads_after, strict=True):
         lo, hi = (-window.pad_before, window.inputs + after) if node.attr("count_include_pad") else (0, window.inputs)

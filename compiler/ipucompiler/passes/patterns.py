@@ -84,6 +84,8 @@ def _matches(algebra: Algebra, op: Op) -> Iterator[Match]:
 
 def _close(found: np.ndarray | float | None, wanted: Sequence[float] | float, like: Tensor) -> bool:
     """Constants are written with few digits, and stored in the model's own type."""
+    if not is_convertible(like.dtype):
+        return False
     tolerance = max(5e-5, 2 * float(ml_dtypes.finfo(like.dtype).eps))
     return found is not None and np.shape(found) == np.shape(wanted) and np.allclose(found, wanted, tolerance, 0)
 
