@@ -5,11 +5,12 @@ from collections.abc import Callable, Mapping
 from numbers import Real
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, model_validator
 
 from ipucompiler import limits
 from ipucompiler.errors import Error, suggest
 from ipucompiler.graph import Graph, Op
+from ipucompiler.target import Device
 from ipucompiler.training.settings import Training
 from ipucompiler.validation import Settings, not_boolean
 
@@ -17,7 +18,7 @@ DEFAULT_PROPORTION = 0.6
 
 
 def check_proportion(value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) <= 1:
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 < value <= 1:  # type: ignore[operator]
         raise ValueError(f"must lie in (0, 1], not {value!r}.")
     return float(value)
 
@@ -71,6 +72,14 @@ class Options(Settings):
 
     disable_passes: tuple[str, ...] = ()
     on_pass: Callable[[str, Graph], None] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_device_figures(cls, given: Any) -> Any:
+        """The command line takes both kinds side by side, which makes this an easy slip."""
+        for name in (name for name in given if name in Device.model_fields) if isinstance(given, Mapping) else ():
+            raise ValueError(f"{name} is a figure of the device. Give it to Device.load, or under `figures`.")
+        return given
 
     @property
     def micro_batches_per_update(self) -> int:

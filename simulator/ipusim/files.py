@@ -36,7 +36,7 @@ def replacing(destination: str | os.PathLike[str]) -> Iterator[BinaryIO]:
 
 def write_text(destination: str | os.PathLike[str], text: str) -> None:
     with replacing(destination) as stream:
-        stream.write(text.encode())
+        stream.write(text.encode(errors="backslashreplace"))
 
 
 def check_writable(destination: str | os.PathLike[str]) -> None:

@@ -117,6 +117,8 @@ def test_a_model_with_fixed_shapes_needs_no_batch(tmp_path):
         (PLAIN.replace("89.9", "89,9"), "more cells than the header"),
         (PLAIN.replace("89.9", "fast"), "row 2: value is 'fast'"),
         (PLAIN.replace("TFLOP/s", "TOPS"), "row 2: throughput cannot be in 'tops'"),
+        (PLAIN.replace("throughput", "fits"), "row 2: the value of 'fits' is '89.9'"),
+        (PLAIN.replace("89.9", "9" * 400), "row 2: value is '999"),
         (PLAIN.splitlines()[0], "no measurements"),
     ],
 )

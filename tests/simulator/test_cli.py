@@ -150,6 +150,15 @@ def test_bad_input_gets_one_message_and_writes_nothing(net, tmp_path, words, mes
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 
+def test_slips_in_python_are_named():
+    with pytest.raises(ipusim.Error, match="num_ipus is a figure of the device"):
+        ipusim.compile("mlp", num_ipus=2)
+    with pytest.raises(ipusim.Error, match="must lie in"):
+        ipusim.compile("mlp", memory_proportion=10**400)
+    with pytest.raises(ipusim.Error, match="no graph"):
+        ipusim.compile(onnx.ModelProto())
+
+
 @pytest.mark.filterwarnings("ignore::ipusim.DoesNotFitWarning")
 def test_values_too_large_for_the_host_are_refused_before_they_start():
     executable = ipusim.compile("matmul:1x1000000x1000000")

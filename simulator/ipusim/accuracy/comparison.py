@@ -12,6 +12,8 @@ from ipucompiler.errors import Error
 from ipusim.accuracy.experiments import Experiment, NotModelled, experiment, predicted
 from ipusim.accuracy.measurements import PUBLISHED, Row, read_measurements
 
+_VERDICTS = {"1": 1.0, "0": 0.0, "yes": 1.0, "no": 0.0, "true": 1.0, "false": 0.0}
+
 
 @dataclass(frozen=True)
 class Comparison:
@@ -83,14 +85,23 @@ def compare(rows: Iterable[Row], **figures: Any) -> Validation:
         except Error as error:
             raise row.blamed(error) from None
         labels = row.text("set", "measurements"), row.text("kind", "measured"), run.device.name, run.label
-        comparisons.append(Comparison(*labels, row.text("metric").lower(), value, row.number("value")))
+        comparisons.append(Comparison(*labels, row.text("metric").lower(), value, _measured(row)))
     return Validation(comparisons, skipped)
+
+
+def _measured(row: Row) -> float:
+    if row.text("metric").lower() == "fits":
+        if (verdict := row.text("value").lower()) not in _VERDICTS:
+            raise Error(f"{row.where}: the value of 'fits' is {verdict!r}, and not one of {', '.join(_VERDICTS)}.")
+        return _VERDICTS[verdict]
+    if row.number("value") == 0:
+        raise Error(f"{row.where}: the value is 0, so no relative error can be found.")
+    return row.number("value")
 
 
 def _experiments(rows: Iterable[Row], skipped: list[str]) -> Iterator[tuple[Row, Experiment]]:
     for row in rows:
-        if row.number("value") == 0 and row.text("metric").lower() != "fits":
-            raise Error(f"{row.where}: the value is 0, so no relative error can be found.")
+        _measured(row)
         try:
             yield row, experiment(row)
         except NotModelled as reason:

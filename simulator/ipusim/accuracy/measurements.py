@@ -42,7 +42,7 @@ class Row:
             )
         plain = re.sub(r"\s", "", text)
         plain = plain.replace(",", "" if re.fullmatch(r"[1-9]\d{0,2}(,\d{3})+(\.\d*)?", plain) else ".")
-        if not re.fullmatch(r"\+?(\d{1,30}\.?\d*|\.\d+)([eE][-+]?\d{1,2})?", plain):
+        if not re.fullmatch(r"\+?(\d{1,30}(\.\d{0,30})?|\.\d{1,30})([eE][-+]?\d{1,2})?", plain):
             raise Error(f"{self.where}: {column} is {text!r}, which is not a number from 0 up.")
         return float(plain)
 

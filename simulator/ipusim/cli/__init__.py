@@ -1,5 +1,6 @@
 """The command line. Each command has a module, which imports what it needs only when it runs."""
 
+import io
 import sys
 
 import typer
@@ -28,8 +29,10 @@ for command in run, sweep, explain, tune, diff, devices, validate:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A model's names may not fit the terminal's encoding.
     try:
         app(prog_name="ipusim")
-    except Error as error:
+    except (Error, OSError) as error:
         print(f"error: {printable(str(error))}", file=sys.stderr)
         sys.exit(BAD_INPUT)

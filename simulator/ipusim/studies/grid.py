@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from decimal import Decimal, InvalidOperation
@@ -100,7 +101,7 @@ def _axes(varied: Setup) -> Iterator[Axis]:
 
 def _values(value: Any, is_sequence: bool = False) -> Sequence[Any]:
     if isinstance(value, range):
-        return value
+        return value[: sys.maxsize]  # The longest that has a length, and far past the limit.
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
     if not isinstance(value, list | tuple) or (is_sequence and not (value and isinstance(value[0], list | tuple))):
