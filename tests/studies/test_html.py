@@ -82,7 +82,7 @@ def test_the_slider_shows_what_separate_runs_give(page, profile):
         alone = ipusim.compile("mlp", DEVICE, memory_proportion=proportion, **OPTIONS).profile()
         expect(page.locator("#facts")).to_contain_text(f"{alone.cycles:,} cycles")
         expect(page.locator("#verdict")).to_have_text("fits" if alone.fits else "does not fit")
-        assert max(plotted(page, "#liveness", "data.at(-1).y")) * 1024 == alone.max_tile_bytes
+        assert max(plotted(page, "#liveness", "data[0].y")) * 1024 == alone.max_tile_bytes
         assert sorted(column(page, "#ops", 4)) == sorted(f"{op['cycles']:,}" for op in alone.data["ops"])
         seen.add(alone.cycles)
     assert len(seen) > 1

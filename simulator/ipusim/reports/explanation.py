@@ -156,7 +156,7 @@ def _split_picture(plan: Plan) -> RenderableType:
     picture, legend = Table.grid(padding=(0, 2)), dict[Cut, None]()
     grids = []
     for sign, (name, (rows, columns)) in zip(("x", "=", ""), matrices(plan).items(), strict=True):
-        heading = f"{name} {rows.parts:,} x {columns.parts:,}"
+        heading = f"{name}: {rows.parts:,} x {columns.parts:,} parts"
         grids += [Text("\n".join([heading, *_grid(rows, columns)]), no_wrap=True), Text(f"\n\n{sign}")]
         legend |= dict.fromkeys((rows, columns))
     picture.add_row(*grids)

@@ -105,7 +105,7 @@ class _DearestOps:
         alike = defaultdict(list)
         for op in sorted(self.ops, key=lambda op: -op["cycles"]):
             alike[op["type"], f"{op['cycles']:,}", words.size(op["temp_bytes"]), words.plan(op)].append(op["name"])
-        rows = [("Dearest ops", "type", "cycles", "temporary", "")]
+        rows: list[tuple[str, ...]] = [("Dearest ops", "type", "cycles", "temporary", "")]
         for (op_type, *figures), (name, *others) in islice(alike.items(), _DEAREST_OPS):
             more = f" and {len(others):,} alike" if others else ""
             rows.append((_shortened(name, 42 - len(more)) + more, _shortened(op_type, 20), *figures))

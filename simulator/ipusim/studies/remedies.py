@@ -13,6 +13,7 @@ from ipusim.studies.settings import Setup
 
 _MOST_IPUS = 64
 _MOST_DIMS = 3
+_LOW_PROPORTION = 0.1
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,8 @@ class _Trials:
 
     def proportions(self, before: Remedy) -> Iterator[Remedy]:
         search = ProportionSearch(self.model, before.setup, patience=0)
-        proportion, _ = search.best_single
+        # A search that has no hope stays at the default, which would show nothing.
+        proportion = _LOW_PROPORTION if search.hopeless else search.best_single[0]
         flags = f"--memory-proportion {proportion:g}"
         single = self._option(before, "another proportion", flags, memory_proportion={"default": proportion})
         yield single
