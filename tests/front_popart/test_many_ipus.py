@@ -161,6 +161,18 @@ def test_the_gradient_of_a_loss_that_nothing_reads_starts_on_the_last_ipu(mode):
     assert {op["attributes"]["__ipu_number"] for op in ops if op["type"] == "NllGrad"} == {"2"}
 
 
+def test_a_weight_that_only_its_update_reads_stays_on_its_ipu():
+    builder = popart.Builder()
+    x, (scale, bias) = builder.addInputTensor("FLOAT", [4]), map(builder.addInitializedInputTensor, floats(2, 4))
+    with builder.virtualGraph(0):
+        scaled = builder.aiOnnx.mul([x, scale])
+    with builder.virtualGraph(1):
+        loss = builder.aiGraphcore.identityloss([builder.aiOnnx.add([builder.aiOnnx.sin([scaled]), bias])])
+    ops = ops_of(new_session(builder, [], batches=3, device=model_device(numIPUs=2), loss=loss, **PIPELINE))
+    updates = {op["name"]: op["attributes"]["__ipu_number"] for op in ops if op["type"] == "SGD0VarUpdate"}
+    assert updates == {scale: "0", bias: "1"}
+
+
 def test_a_recomputing_pipeline_stashes_only_the_inputs_of_its_stages():
     options = PIPELINE | accumulation(5) | {"autoRecomputation": popart.RecomputationType.Pipeline}
     ops = ops_of(new_session(NET.builder, [], device=model_device(numIPUs=3), loss=NET.loss, **options))

@@ -87,13 +87,17 @@ def spread(graph: Graph, given: Mapping[Origin, int]) -> dict[Origin, int]:
         readers = (first_read[x] for x in op.outputs if x in first_read)
         part = parts.setdefault(op.origin, min(readers, default=0))
         first_read |= {x: min(part, first_read.get(x, part)) for x in op.inputs}
-    # Of a loss that nothing reads, only the gradient is left.
-    for op in (op for op in graph.ops if op.phase is Phase.BACKWARD):
+    # If nothing reads the loss, the last nodes and their weights may be left with no forward op.
+    backward, last = [op for op in graph.ops if op.phase is Phase.BACKWARD], max(parts.values(), default=0)
+    for op in backward:
         join_inputs(op)
+    parts = {op.origin: last for op in backward} | parts
     for op in graph.ops:
-        if op.origin not in parts:
-            parts[op.origin] = first_read.get(graph.variables.get(op.name), 0)  # type: ignore[arg-type]
-    return parts
+        if (weight := graph.variables.get(op.name)) in first_read:
+            parts.setdefault(op.origin, first_read[weight])
+        elif weight:
+            join_inputs(op)
+    return {op.origin: 0 for op in graph.ops} | parts
 
 
 def place(graph: Graph, split: Split, pipelined: bool) -> list[int]:
