@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ipucompiler.errors import Error
 from ipucompiler.graph import Graph, Kind, Tensor
 from ipucompiler.importer.graphs import Importer
 from ipucompiler.importer.model_files import Model, ModelSource
@@ -113,6 +114,8 @@ class Executable:
 
     @random_state.setter
     def random_state(self, state: tuple[int, int]) -> None:
+        if len(state) != 2 or not all(isinstance(number, int | np.integer) and 0 <= number < 2**64 for number in state):
+            raise Error(f"a random state is a seed and a count, both whole numbers from 0 to 2^64 - 1, not {state!r}.")
         self._first_random_state = state
         if self._runner:
             self._runner.seed, self._runner.micro_batches_run = state

@@ -1,15 +1,17 @@
 """Gathers what the engine and the memory model found into a Profile."""
 
-from collections import defaultdict
-from functools import partial
+from collections import Counter, defaultdict
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 
 from ipucompiler import graph as ir
+from ipucompiler.costs.links import lone_cycles
 from ipucompiler.memory import IpuMemory
-from ipucompiler.program import Exchange, Phase, Program, Step, Use, phases, walk
+from ipucompiler.program import Exchange, LinkCopy, Phase, Program, Ring, Step, Transfer, Use, phases, walk
 from ipucompiler.target import Device
+from ipusim.engine.routes import Routes
 from ipusim.engine.simulation import simulate
 from ipusim.engine.timeline import ACTIVITIES, Timing
 from ipusim.garbage import collector_paused
@@ -73,12 +75,17 @@ def _ops_and_steps(program: Program) -> tuple[list[dict[str, Any]], list[dict[st
     parts: dict[RowKey, list[ir.Op]] = defaultdict(list)
     for op in program.graph.all_ops():
         parts[row_key(op)].append(op)
-    spent: dict[RowKey, dict[str, int]] = defaultdict(lambda: dict.fromkeys(("compute", "exchange", "sync"), 0))
+    spent: dict[RowKey, Counter[str]] = defaultdict(lambda: Counter(compute=0, exchange=0, sync=0))
     runs: dict[ir.Op, int] = defaultdict(int)
-    steps = []
+    steps, routes = [], cache(lambda: Routes(program))
     for ipu, tree in enumerate(program.trees):
         for step, times in walk(tree):
-            if step.op and isinstance(step, Phase):
+            if step.op and isinstance(step, Transfer) and step.bytes and step.op.ipu == ipu:
+                if isinstance(step, LinkCopy | Ring):
+                    spent[row_key(step.op)]["inter_ipu"] += times * routes().holding_cycles(step)
+                else:
+                    spent[row_key(step.op)]["host"] += times * lone_cycles(step, program.device, program.options)
+            elif step.op and isinstance(step, Phase):
                 runs[step.op] = times
                 for activity, cycles in phases(step, program.device):
                     spent[row_key(step.op)][activity] += times * cycles
@@ -112,7 +119,7 @@ def _row(program: Program, ops: list[ir.Op], spent: dict[str, int], runs: dict[i
         "ipu": first.ipu,
         "phase": str(first.phase),
         "cycles": sum(spent.values()),
-        "cycles_by_kind": spent,
+        "cycles_by_kind": dict(spent),
         "flops": int(flops),
         "peak_seconds": peak_seconds,
         "temp_bytes": choice.plan.temp_bytes

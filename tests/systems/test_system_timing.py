@@ -182,3 +182,18 @@ def test_the_trace_has_a_track_for_each_ipu_and_link(tmp_path):
     assert max(span["ts"] + span["dur"] for span in spans) == pytest.approx(result.seconds * 1e6)
     for before, after in itertools.pairwise(spans):
         assert before["tid"] != after["tid"] or before["ts"] + before["dur"] <= after["ts"] + 1e-6
+
+
+@pytest.mark.parametrize(
+    ("options", "activity"),
+    [({"replicas": 4, "train": "sgd"}, "inter_ipu"), ({"phased": True, "sharding": "off"}, "host")],
+)
+def test_the_ops_rows_account_for_the_time_on_the_links(options, activity):
+    data = profile("mlp", "m2000", host_io=False, **options).data
+    assert sum(op["cycles_by_kind"].get(activity, 0) for op in data["ops"]) == data["cycles"][activity] > 0
+
+
+def test_a_copy_between_ipus_has_its_time_in_its_row():
+    data = profile(copy_through(4096), system(2), host_io=False).data
+    [copy] = [op for op in data["ops"] if op["type"] == "IpuCopy"]
+    assert copy["cycles"] == pytest.approx(data["cycles"]["inter_ipu"], rel=0.01)

@@ -162,15 +162,15 @@ class Ipu(Actor):
         yield self.world.env.all_of([self.world.env.process(self._copy(copy)) for copy in copies])
 
     def _copy(self, copy: LinkCopy) -> Process:
-        route = self.device.topology.route(self.team[copy.source].ipu, self.team[copy.destination].ipu)
-        who, rate = (copy, self.team[0]), links.route_bytes_per_second(route, self.device)
-        yield from self.world.sleep(who, self.setting.routes.latency_cycles[copy.source, copy.destination])
-        yield from self.world.occupy(who, route, links.moving_cycles(copy, rate, self.device), copy)
+        routes, ends, who = self.setting.routes, (copy.source, copy.destination), (copy, self.team[0])
+        replica = self.ipu // (self.device.num_ipus // self.options.replicas)
+        yield from self.world.sleep(who, routes.latency_cycles[ends])
+        yield from self.world.occupy(who, routes.copy_routes[replica][ends], routes.holding_cycles(copy, replica), copy)
 
     def _ring(self, step: Ring, members: Sequence["Ipu"]) -> Process:
         """The steps follow each other with no gap, so the ring keeps its links until the last."""
         ring = self.setting.routes.rings[self.index]
         for member in members:
             member.turn_to("inter_ipu")
-        cycles = step.count * (ring.step_latency_cycles + links.moving_cycles(step, ring.bytes_per_second, self.device))
+        cycles = self.setting.routes.holding_cycles(step)
         yield from self.world.occupy(self, self.setting.ring_claims[self.index], cycles, step, tracks=[ring])

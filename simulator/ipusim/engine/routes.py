@@ -60,6 +60,15 @@ class Routes:
         """Each IPU of a replica has a ring with the same IPU of all the others."""
         return {ipu: links.ring_route([ipus[ipu] for ipus in self._replicas], self.device) for ipu in self.ring_ipus}
 
+    def holding_cycles(self, step: LinkCopy | Ring, replica: int = 0) -> int:
+        """How long a copy or a collective keeps its links."""
+        if isinstance(step, LinkCopy):
+            route = self.copy_routes[replica][step.source, step.destination]
+            return links.moving_cycles(step, links.route_bytes_per_second(route, self.device), self.device)
+        assert step.op
+        ring = self.rings[step.op.ipu]
+        return step.count * (ring.step_latency_cycles + links.moving_cycles(step, ring.bytes_per_second, self.device))
+
     def ring_claims(self, replicas: Group) -> dict[int, list[Hop]]:
         """The links that each ring must hold. Of those that have the same users, one stands for all."""
         users: dict[Hop, set[Hashable]] = defaultdict(set)

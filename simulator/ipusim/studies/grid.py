@@ -37,6 +37,8 @@ class Point:
 
 def varied_setup(device: Any, figures: Mapping[str, Any] | None, options: Mapping[str, Any]) -> Setup:
     """From keywords, where `num_ipus` and `tiles_per_ipu` may stand among the options, as on the command line."""
+    if not isinstance(figures, Mapping | None):
+        raise Error(f"figures is a dict from a device's settings to their values, not a {type(figures).__name__}.")
     given = {name: value for name, value in options.items() if value is not None}
     counts: dict[str, Any] = {name: given.pop(name) for name in ("num_ipus", "tiles_per_ipu") if name in given}
     return Setup(device, {**(figures or {}), **counts}, given)
