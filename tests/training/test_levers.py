@@ -19,6 +19,7 @@ LEVERS = {
     "replicated": ({}, {"replicas": 4}),
     "sharded state": ({"shard_state": True}, {"replicas": 4}),
     "sharded and accumulated": ({"shard_state": True, "offload_state": True}, {"accumulate": 2, "replicas": 2}),
+    "activations off chip": ({"offload_activations": True}, {"accumulate": 4}),
     "off chip": ({"offload_state": True, "offload_accumulators": True}, {"accumulate": 4}),
     "over two IPUs": ({}, {"replicas": 4, "ipus_per_replica": 2}),
     "pipelined": ({}, {"accumulate": 4, "pipeline": True, "ipus_per_replica": 2}),

@@ -55,7 +55,9 @@ def _lower_load(lowering: Lowering, op: Op) -> Placed:
 def _lower_store(lowering: Lowering, op: Op) -> Placed:
     """Streaming memory is always read and written by the same tiles."""
     value = lowering.place(op.inputs[0])
-    home = lowering.place(op.inputs[1], lambda: value.layout, value.minor)
+    home = Placed(value.dtype, value.layout, (), value.minor)
+    if op.inputs[1:]:
+        home = lowering.place(op.inputs[1], lambda: value.layout, value.minor)
     value, stored = lowering.move(lowering.regroup(value, home.minor), home.layout), replace(home)
     lowering.steps.append(RemoteCopy.of([value], op=op, reads=[value], writes=[stored], kernel=_same, is_load=False))
     return stored
@@ -69,4 +71,5 @@ register("Restore", _transfer(_lower_slot_copy))
 # RemoteLoad(weight) waits, as a view does, to learn which layout its reader wants.
 register("RemoteLoad", _transfer(_lower_load, pull_back=lambda op, layout: layout))
 # RemoteStore(value, variable) gives what an Assign of that variable then takes for free.
+# Without a variable, it gives a tensor in streaming memory, for a later RemoteLoad.
 register("RemoteStore", _transfer(_lower_store))

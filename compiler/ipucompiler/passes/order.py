@@ -13,6 +13,7 @@ from ipucompiler.passes.dead_code import remove_dead_code
 from ipucompiler.passes.differentiate import differentiate
 from ipucompiler.passes.identities import remove_identities
 from ipucompiler.passes.in_place import in_place
+from ipucompiler.passes.offloading import offload_activations
 from ipucompiler.passes.partition import partition
 from ipucompiler.passes.patterns import fuse_patterns
 from ipucompiler.passes.precision import convert_precision
@@ -49,6 +50,7 @@ PASSES: dict[str, Pass] = {
     "partition": partition,
     "recompute": recompute,
     "stash_activations": stash_activations,
+    "offload_activations": offload_activations,
     "stream_weights": stream_weights,
     "expand_composites": _everywhere(expand_composites),
     "order_assignments": _everywhere(order_assignments),
@@ -60,6 +62,7 @@ REQUIRED = (
     "partition",
     "recompute",
     "stash_activations",
+    "offload_activations",
     "stream_weights",
     "expand_composites",
     "order_assignments",

@@ -31,7 +31,7 @@ def stream_weights(graph: Graph, device: Device, options: Options) -> None:
 
     def on_chip(tensor: Tensor, reader: Op) -> Tensor:
         key, view = (tensor, execution_phase(reader)), view_beneath(tensor)
-        if key not in loaded and tensor.off_chip:
+        if key not in loaded and tensor.off_chip and is_weight(tensor):
             loaded[key] = builder.follow(reader).op("RemoteLoad", tensor)
             loaded[key].name, loaded[key].like = f"{tensor.name} (loaded)", tensor.like
         # A view is taken anew too, or it would hold its weight on the chip from one phase to the next.

@@ -82,16 +82,17 @@ def spread(graph: Graph, given: Mapping[Origin, int]) -> dict[Origin, int]:
     for op in forward:
         if any(x.kind is Kind.INTERMEDIATE for x in op.inputs):
             join_inputs(op)
+    backward, last = [op for op in graph.ops if op.phase is Phase.BACKWARD], max(parts.values(), default=0)
+    # If nothing reads the loss, the last nodes and their weights may be left with few forward ops or none.
+    by_default = {op.origin: last for op in backward}
     first_read: dict[Tensor, int] = {}
     for op in reversed(forward):
         readers = (first_read[x] for x in op.outputs if x in first_read)
-        part = parts.setdefault(op.origin, min(readers, default=0))
+        part = parts.setdefault(op.origin, min(readers, default=by_default.get(op.origin, 0)))
         first_read |= {x: min(part, first_read.get(x, part)) for x in op.inputs}
-    # If nothing reads the loss, the last nodes and their weights may be left with no forward op.
-    backward, last = [op for op in graph.ops if op.phase is Phase.BACKWARD], max(parts.values(), default=0)
     for op in backward:
         join_inputs(op)
-    parts = {op.origin: last for op in backward} | parts
+    parts = by_default | parts
     for op in graph.ops:
         if (weight := graph.variables.get(op.name)) in first_read:
             parts.setdefault(op.origin, first_read[weight])

@@ -138,6 +138,7 @@ class Training(Hyperparameters):
     combine_accumulator: bool = False
     offload_state: bool = False
     offload_accumulators: bool = False
+    offload_activations: bool = False
     shard_state: bool = False
     min_offloaded_elements: Annotated[int, Field(ge=0)] = 0
     min_sharded_elements: Annotated[int, Field(ge=0)] = 0
