@@ -91,13 +91,14 @@ class CompiledModel:
 
     def prepare(self) -> None:
         """Writes the profiles that were asked for, then raises if hardware would."""
-        paths = reporting.report_paths(self.name, self._engine_options)
+        is_refused = self.device.is_hardware_like and not self.profile.fits
+        paths = reporting.report_paths(self.name, self._engine_options, is_refused)
         for path in paths:
             self._write_profile(path)
         if reporting.summary_is_wanted() and self._usage is None:
             self._usage = self._new_usage()
             reporting.summarise_at_exit(self._usage)
-        if self.device.is_hardware_like and not self.profile.fits:
+        if is_refused:
             raise OutOfMemoryException(
                 f"Out of memory in popart::Session::prepareDevice: Poplar compilation\n{self.profile.diagnosis()}",
                 self.summary_report(),
@@ -181,4 +182,6 @@ def _keys_without_effect(options: SessionOptions) -> list[str]:
     planner_maps = ("convolutionOptions", "matmulOptions", "lstmOptions")
     keys = [f"{name}.{key}" for name in planner_maps for key in getattr(options, name) if key not in PLANNER_KEYS]
     engine = reporting.engine_options(options.engineOptions)
-    return keys + [f"engineOptions.{key}" for key in engine if not key.startswith("autoReport.")]
+    return keys + [
+        f"engineOptions.{key}" for key in engine if not key.startswith(("autoReport.", reporting.KEEP_REFUSED_PROFILE))
+    ]

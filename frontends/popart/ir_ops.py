@@ -78,7 +78,7 @@ def _type(graph: Graph, ops: list[Op], assigns: list[Op], is_recomputed: bool) -
     first, node = ops[0], ops[0].origin.type
     if first.type in _MOVES or [op.type for op in ops] == ["Identity"]:
         return _RENAMED.get(first.type, first.type)
-    if first.phase is Phase.UPDATE:
+    if first.phase is Phase.UPDATE or (graph.training and node == graph.training.settings.optimiser):
         return _update_type(graph, assigns) if assigns else ops[-1].type
     is_gradient = first.phase is Phase.BACKWARD and not is_recomputed
     if node not in _SPLIT_BY_POPART_TOO:

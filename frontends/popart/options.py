@@ -32,9 +32,7 @@ _BACKWARD = Effect("without effect", "Chooses between equivalent forms of the ba
 _REPLICAS = Effect("without effect", "Tunes collectives and pipelines; the simulator has one form of each.")
 _AUTOMATIC_SPLIT = Effect("without effect", "The automatic split fits memory and then balances time.")
 _PHASES = Effect("without effect", "Phases come from the annotations, and each loads its weights at its start.")
-_ACTIVATIONS = Effect(
-    "without effect", "Activations stay whole and on the chip: the same results, with no memory saved."
-)
+_WHOLE_BATCHES = Effect("without effect", "Batches stay whole: the same results, with no memory saved.")
 _OUTLINING = Effect("without effect", "Steers how PopART shares code between repeated subgraphs.")
 _SCHEDULER = Effect("without effect", "Steers PopART's scheduler; the simulator has its own.")
 _LOWERING = Effect("without effect", "Chooses between equivalent forms of PopART's own graph.")
@@ -58,7 +56,7 @@ class SessionOptions(settings.Settings):
     matmulOptions: Annotated[Strings, _modelled(f"{_PLANNER_KEYS} matmuls.")] = {}
     lstmOptions: Annotated[Strings, _modelled(f"{_PLANNER_KEYS} LSTMs.")] = {}
     partialsTypeMatMuls: Annotated[str, _modelled("`half` or `float` partials for every matmul.")] = ""
-    engineOptions: Annotated[Strings, _modelled("The `autoReport` keys write a profile; others have no effect.")] = {}
+    engineOptions: Annotated[Strings, _modelled("`autoReport.*` and `debug.allowOutOfMemory` write profiles.")] = {}
     syntheticDataMode: Annotated[
         enums.SyntheticDataMode, _modelled("Inputs are made on the device, and there is no host traffic.")
     ] = enums.SyntheticDataMode.Off
@@ -112,6 +110,9 @@ class SessionOptions(settings.Settings):
     accumulatorTensorLocationSettings: Annotated[
         settings.TensorLocationSettings, _in_training("Keeps the accumulators off the chip. They are never sharded.")
     ] = _ON_CHIP
+    activationTensorLocationSettings: Annotated[
+        settings.TensorLocationSettings, _in_training("Keeps activations off the chip until the backward pass.")
+    ] = _ON_CHIP
     automaticLossScalingSettings: Annotated[
         settings.AutomaticLossScalingSettings, _in_training("The device halves or doubles the loss scale.")
     ] = settings.AutomaticLossScalingSettings.model_construct()
@@ -131,8 +132,7 @@ class SessionOptions(settings.Settings):
     executionPhaseSettings: Annotated[settings.ExecutionPhaseSettings, _PHASES] = (
         settings.ExecutionPhaseSettings.model_construct()
     )
-    activationTensorLocationSettings: Annotated[settings.TensorLocationSettings, _ACTIVATIONS] = _ON_CHIP
-    batchSerializationSettings: Annotated[settings.BatchSerializationSettings, _ACTIVATIONS] = (
+    batchSerializationSettings: Annotated[settings.BatchSerializationSettings, _WHOLE_BATCHES] = (
         settings.BatchSerializationSettings.model_construct()
     )
 

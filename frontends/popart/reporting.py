@@ -14,6 +14,7 @@ from popart.devices import named_device
 from popart.exceptions import popart_exception
 
 AUTO_REPORT_FILE = "profile.pop"
+KEEP_REFUSED_PROFILE = "debug.allowOutOfMemory"
 _AUTO_REPORT_SWITCHES = ("autoReport.all", "autoReport.outputGraphProfile", "autoReport.outputExecutionProfile")
 
 
@@ -31,11 +32,11 @@ def is_on(engine: Mapping[str, str], key: str) -> bool:
     return engine.get(key, "").lower() == "true"
 
 
-def report_paths(name: str, engine: Mapping[str, str]) -> list[Path]:
+def report_paths(name: str, engine: Mapping[str, str], is_refused: bool = False) -> list[Path]:
     """Where this model's profile goes. In `IPUSIM_REPORT`, no profile replaces an earlier one."""
     stem = re.sub(r"[^\w-]", "_", name)
     paths = []
-    if any(is_on(engine, key) for key in _AUTO_REPORT_SWITCHES):
+    if any(is_on(engine, key) for key in (*_AUTO_REPORT_SWITCHES, *[KEEP_REFUSED_PROFILE] * is_refused)):
         paths.append(Path(engine.get("autoReport.directory", "."), stem, AUTO_REPORT_FILE))
     if folder := os.environ.get("IPUSIM_REPORT"):
         candidates = (Path(folder, f"{stem}-{number}.json") for number in itertools.count(1))

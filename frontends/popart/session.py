@@ -85,6 +85,7 @@ class Session(SessionWeights, SessionReports):
         graph, options = self._model.graph, self._options
         session_model.bind_input_shapes(graph, shapes)
         session_model.check_device_types({tensor.name: tensor.data_type for tensor in graph.initializer}, options)
+        session_model.check_stored_integers(model_files.find_initializers(graph, initializers.writable(graph)))
         check_system(graph, options, self._device.numIpus, self.dataFlow.batchesPerStep(), self._trains)
         self._broadcast = replica_settings.metadata(self._model, replica_settings.BROADCAST)
         self._grouped = replica_settings.grouped_variables(self._model, self.replicationFactor)

@@ -1,9 +1,9 @@
 """A script's ONNX model, read the way PopART reads it."""
 
-from collections.abc import Container
+from collections.abc import Container, Iterable
 
 import onnx
-from onnx import TensorProto, helper
+from onnx import TensorProto, helper, numpy_helper
 
 from popart import model_files
 from popart.annotations import IPU, PHASE, RECOMPUTE, STAGE
@@ -80,6 +80,15 @@ def check_device_types(element_types: dict[str, int], options: SessionOptions) -
             )
 
 
+def check_stored_integers(tensors: Iterable[TensorProto]) -> None:
+    for tensor in (x for x in tensors if x.data_type in (TensorProto.INT64, TensorProto.UINT64)):
+        values = numpy_helper.to_array(tensor)
+        if (values.astype(f"{values.dtype.kind}4") != values).any():
+            raise popart_exception(
+                f"The device holds integers in 32 bits, and a number in '{tensor.name}' is too large."
+            )
+
+
 def floor_old_resizes(model: onnx.ModelProto) -> None:
     """Opset 10 leaves the rounding open. PopART rounds as torch does, and the compiler as onnxruntime does."""
     if model_files.opset_of(model) == 10:
@@ -99,6 +108,8 @@ def apply_options(graph: onnx.GraphProto, options: SessionOptions) -> None:
     for node in model_files.all_nodes(graph):
         for attribute in [found for found in node.attribute if not in_force.get(found.name, True)]:
             node.attribute.remove(attribute)
+        if node.name.endswith("/"):  # It has only its name scope. Reports will call it by its first output instead.
+            node.name = ""
         if node.op_type == "GroupNormalization" and options.groupNormStridedChannelGrouping:
             node.attribute.append(helper.make_attribute("strided_channels", 1))
 

@@ -73,6 +73,20 @@ class VariableSettings(Settings):
     def getGroupCount(self, replicaCount: int) -> int:
         return replicaCount // self.getRealGroupSize(replicaCount)
 
+    def groups(self, replicaCount: int) -> list[list[int]]:
+        replicas, count = range(replicaCount), self.getGroupCount(replicaCount)
+        if self.sharedVariableDomain.type is enums.CommGroupType.Orthogonal:
+            return [[*replicas[group::count]] for group in range(count)]
+        size = self.getRealGroupSize(replicaCount)
+        return [[*replicas[group * size : (group + 1) * size]] for group in range(count)]
+
+    def shapeOnReplica(self, full_shape: list[int], replicaCount: int, name: str = "") -> list[int]:
+        return list(full_shape[self.getGroupCount(replicaCount) > 1 :])
+
+    def shapeOnHost(self, replica_shape: list[int], replicaCount: int) -> list[int]:
+        count = self.getGroupCount(replicaCount)
+        return [count] * (count > 1) + list(replica_shape)
+
     def numReplicasReturningVariable(self, replicaCount: int) -> int:
         every = self.retrievalMode is enums.VariableRetrievalMode.AllReplicas
         return replicaCount if every else self.getGroupCount(replicaCount)

@@ -49,7 +49,8 @@ def _training_settings(options: SessionOptions) -> dict[str, Any]:
     if reduction is ReductionType.NoReduction:
         raise popart_exception("accumulationAndReplicationReductionType must be ReductionType.Sum or Mean.")
     state, accumulators = options.optimizerStateTensorLocationSettings, options.accumulatorTensorLocationSettings
-    offloaded = [kind for kind in (state, accumulators) if kind.location.storage is TensorStorage.OffChip]
+    activations = options.activationTensorLocationSettings
+    offloaded = [kind for kind in (state, accumulators, activations) if kind.location.storage is TensorStorage.OffChip]
     sharded = [
         kind
         for kind in (state, options.weightTensorLocationSettings)
@@ -59,6 +60,7 @@ def _training_settings(options: SessionOptions) -> dict[str, Any]:
         "reduction": reduction.name.lower(),
         "offload_state": state in offloaded,
         "offload_accumulators": accumulators in offloaded,
+        "offload_activations": activations in offloaded,
         "min_offloaded_elements": min((kind.minElementsForOffChip for kind in offloaded), default=0),
         "shard_state": bool(sharded),
         "min_sharded_elements": min((kind.minElementsForReplicatedTensorSharding for kind in sharded), default=0),

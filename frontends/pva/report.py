@@ -29,6 +29,10 @@ class Program:
     type: Type
     name: str
 
+    @property
+    def computeset(self) -> Record:
+        return Record(name=self.name)
+
     def accept(self, visitor: ProgramVisitor) -> None:
         if visit := getattr(visitor, f"visit{self.type.name}", None):
             visit(self)
@@ -37,11 +41,16 @@ class Program:
 _PROGRAM_TYPES = dict(zip(("compute", "exchange", "sync", "inter_ipu", "host"), Program.Type, strict=True))
 
 
+def _program(step: dict[str, Any]) -> Program:
+    return Program(_PROGRAM_TYPES[step["kind"]], f"{step['op']}/{step['name']}")
+
+
 class Report:
     """`run_names` has one name for each run of the program; every run takes the same cycles."""
 
     def __init__(self, profile: "ipusim.Profile", run_names: Sequence[str] = ("",)) -> None:
         self.profile = profile
+        self.poplarVersion = Record(string="none: ipusim made this report")
         self._run_names = list(run_names)
 
     @cached_property
@@ -63,7 +72,16 @@ class Report:
             clockFrequency=device["clock_hz"],
             numReplicas=self.profile.data["replicas"],
         )
-        return Record(target=target, ipus=ipus, tiles=[tile for ipu in ipus for tile in ipu.tiles])
+        programs = [_program(step) for step in self._steps]
+        compute_sets = [program.computeset for program in programs if program.type is Program.Type.OnTileExecute]
+        return Record(
+            target=target,
+            ipus=ipus,
+            tiles=[tile for ipu in ipus for tile in ipu.tiles],
+            programs=programs,
+            computeSets=compute_sets,
+            graph=Record(numComputeSets=len(compute_sets)),
+        )
 
     @cached_property
     def execution(self) -> Record:
@@ -73,13 +91,13 @@ class Report:
 
     def _run(self, name: str, start: int) -> Record:
         """A step in a loop stands once, with the cycles of all its trips; so does the host's streaming."""
-        entries = [(f"{s['op']}/{s['name']}", s["kind"], s["ipu"], s["cycles"] * s["times"]) for s in self._steps]
+        entries = [(_program(step), step["ipu"], step["cycles"] * step["times"]) for step in self._steps]
         if host_cycles := self.profile.data["cycles"]["host"]:
-            entries.insert(0, ("host streams", "host", 0, host_cycles))
+            entries.insert(0, (Program(Program.Type.StreamCopyMid, "host streams"), 0, host_cycles))
         clocks, steps = [start] * self.profile.data["device"]["num_ipus"], []
-        for label, kind, ipu, cycles in entries:
+        for program, ipu, cycles in entries:
             spans = [_span(clock, cycles * (at == ipu)) for at, clock in enumerate(clocks)]
-            steps.append(Record(program=Program(_PROGRAM_TYPES[kind], label), ipus=spans))
+            steps.append(Record(program=program, ipus=spans))
             clocks[ipu] += cycles
         return Record(name=name, steps=steps)
 

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import popart
+import pva
 from front_popart.driving import assert_same, build, evaluate, floats, new_session, prepared, step
 
 X, HALF = floats(2, 3), floats(2, 3).astype(np.float16)
@@ -34,6 +35,7 @@ FAULTS = {
     "one element for each dimension": lambda b, x, h: b.aiOnnx.tile([x, const(b, 2)]),
     "must be of type Constant": lambda b, x, h: b.aiOnnx.tile([x, b.addInputTensor("INT64", [2])]),
     "Dimension 1 appears multiple times": lambda b, x, h: b.aiGraphcore.reverse([x], [1, 1]),
+    "is too large": lambda b, x, h: b.aiOnnx.neg([b.addInitializedInputTensor(np.int64([2**40]))]),
     "takes integers of one type, not FLOAT": lambda b, x, h: b.aiGraphcore.bitwisenot([x]),
 }
 
@@ -96,6 +98,26 @@ def test_files_go_to_relative_paths_and_new_folders(tmp_path, monkeypatch):
     assert_same([np.fromfile("weights.bin", np.float32)], [X.ravel() - np.float32(0.1)])
     session.compileAndExport("exports/")
     session.loadExecutable("exports/executable.popef")
+
+
+def test_a_model_that_is_too_large_can_leave_its_profile(tmp_path):
+    builder = popart.Builder()
+    y = builder.aiOnnx.sin([builder.addInputTensor("FLOAT", [1 << 30])])
+    engine = {"debug.allowOutOfMemory": "true", "autoReport.directory": str(tmp_path)}
+    session = new_session(builder, [y], device=popart.DeviceManager().acquireAvailableDevice(), engineOptions=engine)
+    with pytest.raises(popart.OutOfMemoryException) as caught:
+        session.prepareDevice()
+    assert not pva.openReport(caught.value.getProfilePath()).profile.fits
+
+
+def test_unnamed_ops_in_one_scope_keep_apart_in_reports():
+    def make(builder, ids):
+        with builder.nameScope("layer"):
+            return builder.aiOnnx.sin([builder.aiOnnx.cos(ids)])
+
+    builder, outputs, _ = build(make, X)
+    operations = pva.OperationAnalysis(prepared(builder, outputs).getReport()).operations
+    assert {operation.name for operation in operations} == {"layer/Cos:0", "layer/Sin:0"}
 
 
 def test_the_definitions_of_the_supported_ops():

@@ -173,6 +173,30 @@ def test_a_weight_that_only_its_update_reads_stays_on_its_ipu():
     assert updates == {scale: "0", bias: "1"}
 
 
+def test_activations_off_the_chip_trade_time_for_memory():
+    def make(builder, ids):
+        for _ in range(8):
+            ids = [
+                builder.aiOnnx.tanh([builder.aiOnnx.matmul([*ids, builder.addInitializedInputTensor(floats(8, 8))])])
+            ]
+        return builder.aiGraphcore.l1loss(ids, 1.0)
+
+    builder, [loss], feed = build(make, floats(512, 8))
+    on, off = (prepared(builder, [], loss=loss, **x) for x in ({}, {"activationTensorLocationSettings": OFF_CHIP}))
+    for session in (on, off):
+        step(session, feed)
+    assert_same(*(read_weights(session, builder.getTrainableTensorIds()).values() for session in (on, off)))
+    before, after = (session.getReport().profile for session in (on, off))
+    assert after.cycles > before.cycles
+    assert after.data["memory"]["max_tile_bytes"] < 0.7 * before.data["memory"]["max_tile_bytes"]
+
+
+def test_variable_settings_list_their_groups():
+    settings = popart.VariableSettings(popart.CommGroup(popart.CommGroupType.Orthogonal, 2))
+    assert settings.groups(6) == [[0, 3], [1, 4], [2, 5]]
+    assert settings.shapeOnHost([5], 6) == [3, 5] and settings.shapeOnReplica([3, 5], 6, "w") == [5]
+
+
 def test_a_recomputing_pipeline_stashes_only_the_inputs_of_its_stages():
     options = PIPELINE | accumulation(5) | {"autoRecomputation": popart.RecomputationType.Pipeline}
     ops = ops_of(new_session(NET.builder, [], device=model_device(numIPUs=3), loss=NET.loss, **options))
@@ -207,7 +231,6 @@ def test_streams_through_io_tiles():
 def test_options_without_effect_change_no_weight_and_are_listed():
     options = {
         "explicitRecomputation": True,
-        "activationTensorLocationSettings": OFF_CHIP,
         "batchSerializationSettings": popart.BatchSerializationSettings(2),
         "executionPhaseSettings": popart.ExecutionPhaseSettings(3),
         "replicatedGraphCount": 2,

@@ -144,7 +144,9 @@ def test_pva_gives_memory_and_cycles():
         each.program.accept(Visitor())
     assert names and all(name.startswith(Y) for name in names)
     assert [operation.name for operation in pva.OperationAnalysis(report).operations] == [Y]
-    assert Y in session.getSummaryReport()
+    assert pva.OperationAnalysis(report).operations[0].debugContext.name == Y and Y in session.getSummaryReport()
+    computed = {step.program.name for step in steps if step.program.type is pva.Program.Type.OnTileExecute}
+    assert {each.name for each in report.compilation.computeSets} == computed
 
 
 def test_poplar_engine_options_ask_for_a_profile(monkeypatch, tmp_path):
