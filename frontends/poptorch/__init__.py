@@ -31,8 +31,8 @@ from poptorch.enums import (
 )
 from poptorch.errors import Error, RecoverableError, UnrecoverableError
 from poptorch.executor import PoplarExecutor
+from poptorch.host_calls import CPU
 from poptorch.ops import (
-    CPU,
     ctc_beam_search_decoder,
     custom_op,
     dynamic_slice,

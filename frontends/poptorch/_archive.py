@@ -23,6 +23,7 @@ from poptorch import _trees
 from poptorch._arguments import Signature
 from poptorch._captured import Captured, Placement
 from poptorch._optimizer_record import OptimizerRecord
+from poptorch._replica_groups import ReplicaGroups
 from poptorch.errors import Error, UsageError
 from poptorch.options import Options
 
@@ -75,6 +76,7 @@ def write(filename: FileName, archive: Archive) -> None:
         "results": _trees.to_record(captured.results),
         "options": to_jsonable_python({prefix: group._values for prefix, group in archive.options.groups().items()}),
         "has_weights": archive.weights is not None,
+        "replica_groups": {name: vars(groups) for name, groups in captured.replica_groups.items()},
         "placement": vars(captured.placement),
         "rng_state": archive.rng_state,
         "optimizer": optimizer and {"settings": optimizer.settings, "state": list(optimizer.state)},
@@ -144,6 +146,7 @@ def _captured(manifest: Mapping[str, Any], model: onnx.ModelProto) -> Captured:
         signature=dataclasses.replace(signature, defaults=defaults),
         arguments=arguments,
         results=_trees.from_record(manifest["results"]),
+        replica_groups={name: ReplicaGroups(**groups) for name, groups in manifest["replica_groups"].items()},
         placement=Placement(**manifest["placement"]),
         **{field: manifest[field] for field in _PLAIN_FIELDS},
     )

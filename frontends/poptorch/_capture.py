@@ -20,6 +20,7 @@ from poptorch._device_semantics import DeviceSemantics
 from poptorch._gradient_semantics import GradientSemantics
 from poptorch._logging import TRACE, logger
 from poptorch._own_gradients import capturing_functions, refuse_backward_hooks
+from poptorch._replica_groups import replica_groups
 from poptorch._stand_ins import StandIns
 from poptorch._substitutes import cumulative_averages
 from poptorch._tensors import check_supported, traced_type
@@ -97,7 +98,9 @@ def capture(
             "Input tensor has requires_grad=True set. "
             "This tensor will be detached because backward pass via inputs is not supported."
         )
-    shapes = [tensor.shape for tensor in state.values()] + [_micro_batch_shape(t.shape, options) for t in tensors]
+    groups = replica_groups(state, options.replication_factor)
+    shapes = [tensor.shape[1:] if name in groups else tensor.shape for name, tensor in state.items()]
+    shapes += [_micro_batch_shape(tensor.shape, options) for tensor in tensors]
     examples = tuple(
         torch.empty(shape, dtype=traced_type(tensor.dtype))
         for shape, tensor in zip(shapes, [*state.values(), *tensors], strict=True)
@@ -129,6 +132,7 @@ def capture(
         inputs=sources[len(state) :],
         outputs=outputs[len(changed) :],
         updates={sources[index]: output for index, output in zip(changed, outputs, strict=False)},
+        replica_groups=groups,
         placement=placement,
         loss=loss,
         has_checkpoints=_backward.has_checkpoints(graph),

@@ -12,6 +12,7 @@ from ipucompiler.formats import held_as
 from ipucompiler.importer.model_files import Model
 from ipucompiler.training.marks import GRADIENT_PREFIX, UPDATED_PREFIX
 from poptorch._arguments import Signature
+from poptorch._replica_groups import ReplicaGroups
 from poptorch._trees import Branch, Tree
 from poptorch.enums import ExecutionMode
 from poptorch.errors import Error
@@ -44,6 +45,7 @@ class Captured:
     """One name for each tensor in `results`."""
     updates: dict[str, str]
     """The weights and inputs that `forward` changes in place, each with the output that holds its new value."""
+    replica_groups: dict[str, ReplicaGroups]
     placement: Placement
     loss: str | None
     """None if the model was captured for inference."""
@@ -73,6 +75,8 @@ class Captured:
             if (array := weights.get(value.name)) is not None:
                 dtype = onnx.helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type)
                 shape = tuple(dim.dim_value for dim in value.type.tensor_type.shape.dim)
+                if groups := self.replica_groups.get(value.name):
+                    shape = (groups.count, *shape)
                 if (array.dtype, array.shape) != (dtype, shape):
                     raise Error(
                         f"The weight '{value.name}' is {array.dtype}{list(array.shape)} in the module, but the model "

@@ -30,11 +30,13 @@ def compile_captured(
     """`train` holds the optimiser's settings, if the model trains."""
     session = session_options(options, captured.placement, training=train is not None)
     updates = {name: output for name, output in captured.updates.items() if name in captured.weights}
+    groups = {name: {"size": x.size, "stride": x.stride} for name, x in captured.replica_groups.items()}
+    weights = {name: array[0, ...] if name in groups else array for name, array in weights.items()}
     _check_buffers(captured, updates, options)
     _check_system(captured, options, session)
     if path := os.environ.get("POPTORCH_EXPORT_PROTO_FILE"):
         model_files.write_whole(path, captured.with_weights(weights).SerializeToString())
-    writable = {*updates, *options.updatable_named_buffers} if session.constantWeights else set(weights)
+    writable = {*updates, *groups, *options.updatable_named_buffers} if session.constantWeights else set(weights)
     num_ipus = captured.placement.num_ipus
     # As in PopTorch, a proportion for an IPU that the model does not use is no error.
     proportions = {f"IPU{ipu}": p for ipu, p in options.available_memory_proportion.items() if ipu < num_ipus}
@@ -53,7 +55,7 @@ def compile_captured(
         on_pass=dot_writer(session),
         seed=torch.initial_seed() if options.random_seed is None else options.random_seed,
         off_chip=[name for name in initializers.off_chip(model.proto.graph, session) if name in weights],
-        **({"train": {**train, "loss": captured.loss}} if train else {}),
+        **({"train": {**train, "loss": captured.loss, "replica_groups": groups}} if train else {}),
     )
     for name, (_, leaf) in zip(captured.outputs, named_leaves(captured.results, ""), strict=True):
         if (shape := compiled.executable.outputs[name].shape) != leaf.shape:
@@ -79,6 +81,9 @@ def _check_buffers(captured: Captured, updates: Mapping[str, str], options: Opti
 def _check_system(captured: Captured, options: Options, session: SessionOptions) -> None:
     if captured.loss and options.Distributed.numProcesses > 1:
         raise not_supported("Training with Options.Distributed", "gradients to pass between processes")
+    for name, groups in captured.replica_groups.items():
+        replicas = groups.count * groups.size
+        require(replicas == options.replication_factor, f"'{name}' is grouped for a replicationFactor of {replicas}.")
     if not session.enablePipelining:
         return
     parts = captured.placement.num_stages

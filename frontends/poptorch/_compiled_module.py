@@ -40,7 +40,7 @@ class CompiledModule:
         if options.connection_type != ConnectionType.Always:
             self.compiled.device.detach()
         if self.trainer:
-            self.trainer.attach(self.compiled.executable.training)
+            self.trainer.attach(self.compiled.executable.training, captured.replica_groups)
         self.weights = Weights(module, captured, self.compiled, self.trained, fetch)
         self._anchor_names = {
             short_name: captured.anchor_name(name, self.trained)

@@ -64,13 +64,10 @@ class GradientSemantics(TorchFunctionMode):
 
     def _written_unseen(self, write: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Autograd does not see a write to `.data` or under `no_grad`, so the tensor's gradient passes it unchanged."""
-        whole = (
-            args[0]._base
-            if args and isinstance(args[0], torch.Tensor) and args[0]._is_view()
-            else next(iter(args), None)
-        )
+        whole = next(iter(args), None)
         if not (isinstance(whole, torch.Tensor) and whole.is_floating_point()):
             return write(*args, **kwargs)
+        whole = whole if whole._base is None else whole._base
         with self._trace.changed(has_gradient=True):
             before = whole.clone()
         result = write(*args, **kwargs)
@@ -111,6 +108,10 @@ class GradientSemantics(TorchFunctionMode):
         self, indices: torch.Tensor, weight: torch.Tensor, padding_idx: int | None = None, **settings: Any
     ) -> torch.Tensor:
         """The padding's row is not trained, and a row's gradient may be divided by the number of its uses."""
+        if (limit := settings.pop("max_norm", None)) is not None:
+            renorm = (weight, indices, limit, settings["norm_type"])
+            with self._trace.changed(has_gradient=False):
+                self._written_unseen(torch.embedding_renorm_, renorm, {})
         rows = F.embedding(indices, weight, padding_idx, **settings)
         if settings.get("scale_grad_by_freq"):
             flat, fixed = indices.flatten().long(), self._detached(rows)

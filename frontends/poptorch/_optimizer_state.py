@@ -6,8 +6,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
+from ipucompiler.training.loss_scale import SCALE_FACTOR, UPDATES_AT_SCALE
 from poptorch._logging import logger
 from poptorch._mirror import Mirror
+from poptorch._replica_groups import ReplicaGroups
 from poptorch.errors import Error, as_poptorch_errors
 
 if TYPE_CHECKING:
@@ -16,22 +18,33 @@ if TYPE_CHECKING:
 _MOMENTUM = {"Momentum": "momentum_buffer", "CombinedMomentum": "combined_momentum_buffer"}
 _ADAM_KEYS = {"FirstMoment": "exp_avg", "SecondMoment": "exp_avg_sq", "LargestMoment": "max_exp_avg_sq"} | _MOMENTUM
 _RMSPROP_KEYS = {"FirstMoment": "grad_avg", "SecondMoment": "square_avg"} | _MOMENTUM
+_LOSS_SCALE_KEYS = {"loss_scale_factor": SCALE_FACTOR, "updates_at_loss_scale": UPDATES_AT_SCALE}
 
 
 class OptimizerState:
     """Either the host has the state, or the device has it and the host's tensors are stale."""
 
     def __init__(
-        self, training: "TrainingState", optimizer: torch.optim.Optimizer, parameters: Mapping[str, torch.Tensor]
+        self,
+        training: "TrainingState",
+        optimizer: torch.optim.Optimizer,
+        parameters: Mapping[str, torch.Tensor],
+        replica_groups: Mapping[str, ReplicaGroups],
     ) -> None:
         self._training = training
         self._parameters = parameters
+        self._replica_groups = replica_groups
         keys = _RMSPROP_KEYS if training.settings.optimiser == "rmsprop" else _ADAM_KEYS
         self._variables = {
             weight: variables
             for weight, by_kind in training.state.items()
             if (variables := {keys[kind]: name for kind, name in by_kind.items() if kind in keys})
         }
+        self._scale: dict[str, dict[str, str]] = {}
+        """The variables of an automatic loss scale. torch keeps state only by weight, so the first weight has them."""
+        if training.settings.automatic_scaling:
+            self._scale[first := next(iter(parameters))] = _LOSS_SCALE_KEYS
+            self._variables.setdefault(first, {})
         self._steps = 0
         self.mirror = Mirror(self._download)
         self._optimizer = optimizer
@@ -61,6 +74,10 @@ class OptimizerState:
             for weight, entry in given.items()
             for key, name in self._variables[weight].items()
         }
+        for weight, keys in self._scale.items():
+            # torch's load_state_dict casts state to the weight's type, in which a large factor is infinite.
+            known = {name: entries[weight][key] for key, name in keys.items() if key in entries[weight]}
+            arrays |= {name: value.nan_to_num().float().numpy() for name, value in known.items()}
         # torch's SGD counts no steps, and has a velocity only after its first.
         steps = max((int(entry.get("step", 1)) for entry in given.values()), default=0)
         if given:
@@ -73,7 +90,8 @@ class OptimizerState:
     @torch.inference_mode(False)
     def _add_placeholders(self, weight: str) -> list[torch.Tensor]:
         """NumPy's zeros take no memory until they are used."""
-        shapes = dict.fromkeys(self._variables[weight], tuple(self._parameters[weight].shape)) | {"step": ()}
+        shapes = dict.fromkeys(self._variables[weight], tuple(self._parameters[weight].shape))
+        shapes |= dict.fromkeys(["step", *self._scale.get(weight, ())], ())
         placeholders = {key: torch.from_numpy(np.zeros(shape, np.float32)) for key, shape in shapes.items()}
         self._entries[weight] |= placeholders
         return list(placeholders.values())
@@ -85,12 +103,16 @@ class OptimizerState:
                 f"The optimizer's state for '{weight}' lacks '{key}' of shape {list(shape)}. It comes from another "
                 "model, or from an optimizer with other settings."
             )
-        return entry[key].detach().float().numpy()
+        array, groups = entry[key].detach().float().numpy(), self._replica_groups.get(weight)
+        return groups.by_replica(array) if groups else array
 
     def _download(self) -> None:
         logger.debug("Writing optimiser state tensors from IPU to host.")
         for weight, variables in self._variables.items():
-            entry = self._entries[weight]
+            entry, groups = self._entries[weight], self._replica_groups.get(weight)
             entry["step"].fill_(self._steps)
             for key, name in variables.items():
+                array = self._training.read_unscaled(name, by_replica=bool(groups))
+                entry[key].data = torch.from_numpy(groups.by_group(array) if groups else array)
+            for key, name in self._scale.get(weight, {}).items():
                 entry[key].data = torch.from_numpy(self._training.read_unscaled(name))

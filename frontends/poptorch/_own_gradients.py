@@ -38,9 +38,9 @@ def capturing_functions() -> Iterator[None]:
 
 
 class _Context(FunctionCtx):
-    to_save: Tensors = ()
-    dirty_tensors: Tensors = ()
-    non_differentiable: Tensors = ()
+    to_save = ()
+    dirty_tensors = ()
+    non_differentiable = ()
     needs_input_grad: tuple[bool, ...]
 
     @property

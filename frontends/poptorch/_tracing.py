@@ -48,6 +48,7 @@ class Trace:
         self.contexts: list[Context] = []
         self.blocks: dict[str, Location] = {}
         self.unnamed_blocks = 0
+        self.host_functions: dict[str, object] = {}
         self.kept: list[torch.Tensor] = []  # Results that must survive although nothing reads them.
         self.strategy = options._execution_strategy
         self._annotation = contextlib.ExitStack()

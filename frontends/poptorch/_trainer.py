@@ -1,6 +1,7 @@
 """Keeps a compiled training step in line with the script's optimiser."""
 
 import functools
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 import torch
@@ -10,6 +11,7 @@ from poptorch import optim
 from poptorch._logging import logger
 from poptorch._optimizer_record import OptimizerRecord
 from poptorch._optimizer_state import OptimizerState
+from poptorch._replica_groups import ReplicaGroups
 from poptorch.errors import Error, as_poptorch_errors, require
 from poptorch.options import Options
 
@@ -43,9 +45,9 @@ class Trainer:
         self.settings = read.fixed_settings(optimizer) | read.hyperparameters(optimizer, groups)
         self.settings["weights"] = list(self.parameters)
 
-    def attach(self, training: "TrainingState") -> None:
+    def attach(self, training: "TrainingState", replica_groups: Mapping[str, ReplicaGroups]) -> None:
         self._training = training
-        self.state = OptimizerState(training, self.optimizer, self.parameters)
+        self.state = OptimizerState(training, self.optimizer, self.parameters, replica_groups)
         self._adopt(self.optimizer)
 
     def set_optimizer(self, optimizer: torch.optim.Optimizer) -> None:

@@ -41,13 +41,21 @@ class Weights:
         self.writable = [name for name in captured.weights if name in self._variables]
         self._learnt = [*trained, *(name for name in self.writable if name in captured.updates)] if trained else []
         self.mirror = Mirror(fetch, module)
-        self._known: dict[str, torch.Tensor] = {}  # Asking the module for its tensors would fetch their values.
+        self._known: dict[str, torch.Tensor] = {}
+        """The tensors that the device's weights came from. A layer that has since replaced one is left alone."""
         self._look_up(captured.weights)
+        self.upload(list(captured.replica_groups))
 
     def _look_up(self, names: list[str]) -> dict[str, torch.Tensor]:
         tensors = _host_tensors(self._module, names)
         self._known |= tensors
         return tensors
+
+    def _follow_buffers(self) -> None:
+        """`half()` and its like give a module new buffers, but keep its parameters."""
+        for name, buffer in self._module.named_buffers():
+            if name in self._known and buffer.shape == self._known[name].shape:
+                self._known[name] = buffer
 
     def upload(self, names: list[str]) -> None:
         if constants := [name for name in names if name not in self._variables]:
@@ -56,7 +64,14 @@ class Weights:
         self._captured.check_weights(arrays)
         with as_poptorch_errors():
             for name, array in arrays.items():
-                self._variables[name] = array
+                if groups := self._captured.replica_groups.get(name):
+                    self._variables.set_by_replica(name, groups.by_replica(array))
+                else:
+                    self._variables[name] = array
+
+    def _read(self, name: str) -> np.ndarray:
+        groups = self._captured.replica_groups.get(name)
+        return groups.by_group(self._variables.by_replica(name)) if groups else self._variables[name]
 
     def overwrite_device(self) -> None:
         with self.mirror.released():
@@ -64,16 +79,18 @@ class Weights:
         self.mirror.mark_seen()
 
     def download(self) -> None:
+        if not self._learnt:  # A training step has done so.
+            self._follow_buffers()
         with self.mirror.released():
             self.follow_others()
-            for name, tensor in self._look_up(self._learnt or self.writable).items():
-                tensor.detach().copy_(torch.from_numpy(self._variables[name]))
+            for name in self._learnt or self.writable:
+                self._known[name].detach().copy_(torch.from_numpy(self._read(name)))
 
     def arrays(self) -> dict[str, np.ndarray]:
         """The device's values, with the host's in place of those that were compiled in."""
         self.follow_others()
         constants = [name for name in self._captured.weights if name not in self._variables]
-        return host_arrays(self._module, constants) | {name: self._variables[name] for name in self.writable}
+        return host_arrays(self._module, constants) | {name: self._read(name) for name in self.writable}
 
     def follow_others(self) -> None:
         """Takes the weights that another wrapper of the same module has trained or loaded."""
@@ -88,6 +105,6 @@ class Weights:
     def after_training_step(self) -> None:
         """Frozen weights are watched too: whoever changes one is about to copy them all to the device."""
         if not self.mirror.is_stale:
-            tensors = self._look_up(self._captured.weights)
-            self.mirror.announce(tensors[name] for name in self._learnt)
-            self.mirror.mark_stale(tensors.values())
+            self._follow_buffers()
+            self.mirror.announce(self._known[name] for name in self._learnt)
+            self.mirror.mark_stale(self._known.values())

@@ -17,6 +17,7 @@ from poptorch._hooks import compile_hooks
 from poptorch._hyperparameters import kind_of
 from poptorch._logging import follow_environment, logger
 from poptorch._timing import Timing
+from poptorch._tracing import isRunningOnIpu
 from poptorch.enums import ConnectionType
 from poptorch.errors import Error, UsageError, as_poptorch_errors, require
 from poptorch.options import Options
@@ -102,7 +103,7 @@ class PoplarExecutor(Timing):
         self._built = CompiledModule(self._module, captured, self._options, self._optimizer, self._copy_implicitly)
 
     def compilationTime(self) -> datetime.timedelta:
-        require(self._built, "Model has not been compiled, so there is no compilation time.")
+        require(self._built, "Please compile the model before obtaining compilation time.")
         return datetime.timedelta(seconds=self._compile_seconds)
 
     def destroy(self) -> None:
@@ -124,6 +125,7 @@ class PoplarExecutor(Timing):
     # Running
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        require(not isRunningOnIpu(), "A model cannot call a wrapped model. Call the module that it wraps: `.model`.")
         self._require_online()
         if not self._built:
             self.compile(*args, **kwargs)
@@ -144,7 +146,7 @@ class PoplarExecutor(Timing):
     def cycleCount(self) -> int:
         """The simulated cycles of one call."""
         if not self._options.log_cycle_count:
-            raise Error("Cycle count logging is disabled. Please set option logCycleCount to True.")
+            raise Error("Cycle count logging is disabled. Please set option logCycleCount to True to enable it.")
         if not self._built or self._built.anchored is None:
             raise Error("Please run the model at least once before obtaining cycle count.")
         return int(self.getProfile().to_dict()["cycles"]["total"])

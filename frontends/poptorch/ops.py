@@ -1,6 +1,6 @@
 """PopTorch's own operations. Outside a compilation each computes the same values in plain torch."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from numbers import Real
 from typing import Any
 
@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_map_only
 
 from poptorch._tracing import GRAPHCORE_DOMAIN, MARKER_DOMAIN, current_trace, emit, isRunningOnIpu, marked_as_loss
 from poptorch.enums import ExecutionMode, MatMulSerializationMode, OverlapMode
-from poptorch.errors import ArgumentTypeError, Error, not_supported, require
+from poptorch.errors import ArgumentTypeError, Error, require
 
 _FLOAT_FORMATS = {"auto": 0, "fixed": 1, "scientific": 2, "none": 3}
 
@@ -213,15 +213,3 @@ def ctc_beam_search_decoder(
     ]
     attributes = {"blank": blank, "beam_width": beam_width, "top_paths": top_paths}
     return emit(GRAPHCORE_DOMAIN, "CtcBeamSearchDecoder", [probs, lengths], like, attributes)
-
-
-class CPU:
-    """Would run a function on the host in the middle of the device's program."""
-
-    def __init__(self, layer_to_call: Callable[..., Any], ID: str) -> None:
-        self._layer_to_call = layer_to_call
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if isRunningOnIpu():
-            raise not_supported("poptorch.CPU", "calls from the device back to the host")
-        return self._layer_to_call(*args, **kwargs)

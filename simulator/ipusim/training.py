@@ -11,6 +11,7 @@ import numpy as np
 
 from ipucompiler.errors import Error, suggest
 from ipucompiler.graph import Tensor
+from ipucompiler.training.loss_scale import LARGE_GRADIENTS, SCALE_FACTOR, UPDATES_AT_SCALE
 from ipucompiler.training.settings import Training
 from ipucompiler.training.step import CHANGEABLE, STEP_COUNTER, State, TrainingStep
 from ipucompiler.validation import validate
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 
 CHECKPOINT_VERSION = 1
 _HEADER = "ipusim checkpoint"
+_LOSS_SCALE = (SCALE_FACTOR, UPDATES_AT_SCALE, LARGE_GRADIENTS)
 
 
 class TrainingState:
@@ -88,21 +90,28 @@ class TrainingState:
                     raise Error(f"the optimiser has no state {name!r}. {suggest(name, known)}")
                 self._write(name, np.asarray(value))
 
-    def read_unscaled(self, name: str) -> np.ndarray:
-        """One of `read_state`'s arrays as floats, free of `state_scaling`."""
-        return np.asarray(self._read(name).astype(np.float32) / self._scale(name))
+    def read_unscaled(self, name: str, by_replica: bool = False) -> np.ndarray:
+        """A variable of the optimiser or of an automatic loss scale as floats, free of `state_scaling`."""
+        scale = self._scale(name)
+        array = self._variables.by_replica(name) if by_replica else self._read(name)
+        return np.asarray(array.astype(np.float32) / scale)
 
     def restart(self, state: Mapping[str, np.ndarray], steps: int) -> None:
         """Go on as after so many updates, from arrays like those of `read_unscaled`. Other state starts afresh."""
-        stored = {STEP_COUNTER: np.float32(steps)} if STEP_COUNTER in self._variables else {}
-        for name, array in state.items():
-            stored[name] = (array * self._scale(name)).astype(self._variables.tensors[name].host_dtype)
         with self._all_or_nothing():
-            for name in self._states:
+            for name in (*self._states, *_LOSS_SCALE):
                 self._variables.held.pop(name, None)
-            self.write_state(stored)
+            if STEP_COUNTER in self._variables:
+                self._variables[STEP_COUNTER] = np.float32(steps)
+            for name, array in state.items():
+                scale, tensor = self._scale(name), self._variables.tensors[name]
+                is_by_replica = array.ndim > tensor.rank and not self._whole_if_sharded(name)
+                write = self._variables.set_by_replica if is_by_replica else self._write
+                write(name, np.asarray(array * scale, tensor.host_dtype))
 
     def _scale(self, name: str) -> float:
+        if name in _LOSS_SCALE and name in self._variables:
+            return 1
         if not (state := self._states.get(name)):
             raise Error(f"the optimiser has no state {name!r}. {suggest(name, self._states)}")
         return self._step.values[state.weight].state_scaling ** state.scaling_power
@@ -112,7 +121,7 @@ class TrainingState:
         arrays, by_replica = {}, []
         for name in self._saved_names():
             first, *others = self._variables.current(name)
-            if name in self._states or all(np.array_equal(first, other, equal_nan=True) for other in others):
+            if self._whole_if_sharded(name) or all(np.array_equal(first, other, equal_nan=True) for other in others):
                 arrays[name] = self._read(name)
             else:
                 arrays[name] = self._variables.by_replica(name)

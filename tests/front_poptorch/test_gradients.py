@@ -18,6 +18,11 @@ EXPRESSIONS = {
         nn.AdaptiveAvgPool2d(2)(img); nn.Upsample(scale_factor=2, mode="bilinear")(img); nn.LSTM(8, 3)(seq)
         nn.Embedding(5, 3, padding_idx=-4)(k); F.embedding_bag(k, y, mode="max"); F.cross_entropy(x, i, ignore_index=1)
     """,
+    "rare": """
+        nn.Embedding(5, 3, scale_grad_by_freq=True)(k); F.gaussian_nll_loss(x, y, p[:, 0] - 0.5, True, eps=0.4)
+        F.multilabel_margin_loss(x, k - 1); F.ctc_loss(seq.mT.reshape(8, 2, 4).log_softmax(2), i + 1, (8, 6), (1, 2))
+        F.embedding_bag(k, y, padding_idx=-1); (x * 0).norm(3)
+    """,
     "saturated": """
         F.softplus(x * 100); F.binary_cross_entropy((x * 100).sigmoid(), m.float()); F.binary_cross_entropy(u, p / 2)
         (x * 0).std(); (x * 100).logaddexp(y); (x * m).sinc(); (x * 0).norm(); F.log_softmax(x * 100, 1)
@@ -63,6 +68,48 @@ def assert_gradients_match(model, inputs, label=str):
 def test_gradients_match_autograd(family):
     inputs, texts = torch_cases.make_inputs(), torch_cases.split(EXPRESSIONS[family])
     assert_gradients_match(Weighted(texts, inputs), inputs, lambda name: texts[int(name.split(".")[1])])
+
+
+class Reversed(torch.autograd.Function):
+    """Its backward has nothing to do with its forward, and is not even linear."""
+
+    @staticmethod
+    def forward(ctx, x, weight, limit):
+        ctx.save_for_backward(x, weight)
+        ctx.limit = limit
+        return (x * weight).round(), x.argmax(1), x.view_as(x)
+
+    @staticmethod
+    def backward(ctx, first, _, third):
+        x, weight = ctx.saved_tensors
+        return -(first * weight + third).clamp(-ctx.limit, ctx.limit), first * x, None
+
+
+def test_gradients_that_the_model_states_or_hides():
+    def forward(self, reverse=Reversed.apply):
+        rounded, _, same = reverse(self.x, self.weight, 0.5)
+        (looped,) = poptorch.for_loop(2, lambda x: x + reverse(x, self.weight, 2)[0], [same])
+        binary, clipped = self.x * 2, self.x * 3
+        binary.data = binary.data.sign()
+        clipped.data[0].clamp_(-1, 1)
+        with torch.no_grad():
+            clipped[1] = 2
+        return poptorch.identity_loss((rounded + looped * binary + clipped**2).sin(), "sum")
+
+    model = Module(forward, x=nn.Parameter(torch.randn(3, 4)), weight=nn.Parameter(torch.randn(4)))
+    assert_gradients_match(model, {})
+    model.weight.register_hook(torch.neg)
+    with pytest.raises(poptorch.Error, match="backward hook on 'weight'"):
+        poptorch.trainingModel(model)()
+
+
+def test_straight_through_sample_has_a_gradient():
+    def forward(self):
+        return poptorch.identity_loss(nn.functional.gumbel_softmax(self.logits, hard=True)[0], "none")
+
+    model = Module(forward, logits=nn.Parameter(torch.zeros(3)))
+    poptorch.trainingModel(model)()
+    assert model.logits.sign().tolist() == [-1, 1, 1]
 
 
 @pytest.mark.parametrize("name", ["BertForMaskedLM", "GPT2LMHeadModel", "ResNetForImageClassification"])

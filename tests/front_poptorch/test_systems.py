@@ -178,3 +178,25 @@ def test_replicas_change_buffers_only_without_broadcasting():
         compiled(model, x, options=options.clone())
     executor = poptorch.inferenceModel(model, options.broadcastBuffers(False))
     assert [executor(x).tolist() for _ in range(2)] == [[1, 2], [2, 4]]
+
+
+def test_groups_of_replicas_train_their_own_shards_of_a_weight(tmp_path):
+    def forward(self, x):
+        return poptorch.identity_loss((x @ self.weight).square(), "mean")
+
+    model, x = Module(forward, weight=nn.Parameter(torch.randn(3, 4, 2))), torch.randn(10, 4)
+    reference = nn.Parameter(model.weight.detach().clone())
+    optimizer, expected = (torch.optim.Adam([weight], 0.1) for weight in (model.weight, reference))
+    options = poptorch.Options().replicationFactor(6).inputReplicaGrouping(3, poptorch.CommGroupType.Consecutive)
+    executor = poptorch.trainingModel(model, options, optimizer)
+    executor.weight.replicaGrouping(poptorch.CommGroupType.Orthogonal, 2, poptorch.VariableRetrievalMode.OnePerGroup)
+    executor(x)
+    executor.save(tmp_path)
+    (loaded := poptorch.load(tmp_path))(x)
+    for _ in range(2):
+        expected.zero_grad()
+        (x @ reference).square().mean((1, 2)).sum().backward()
+        expected.step()
+    assert_close(loaded.weight, reference)
+    with pytest.raises(poptorch.Error, match=r"'weight' has 1 group\(s\) of replicas"):
+        poptorch.inferenceModel(model, poptorch.Options().replicationFactor(2))(x)

@@ -2,6 +2,7 @@
 
 import copy
 
+import numpy as np
 import onnx
 import onnxruntime
 import pytest
@@ -110,6 +111,18 @@ def test_what_only_poptorch_accepts():
     assert_close(got, (layer(x.float()), F.cross_entropy(layer(x.float()), labels), x.float() + 1))
 
 
+def test_host_function_runs_at_each_iteration_and_costs_its_transfers():
+    def invert(x, shift):
+        return torch.from_numpy(np.linalg.inv(x.numpy())), shift + x.argmax().item()
+
+    on_host, x, shift = poptorch.CPU(invert, "invert"), torch.randn(6, 3), torch.arange(2)
+    executor = poptorch.inferenceModel(lambda x, shift: on_host(x * 2, shift), poptorch.Options().deviceIterations(2))
+    expected = zip(*map(on_host, (x * 2).chunk(2), shift.chunk(2)), strict=True)
+    assert_close(executor(x, shift), tuple(map(torch.cat, expected)), check_dtype=False)
+    cycles = {op["name"]: op["cycles"] for op in executor.getProfile().to_dict()["ops"]}
+    assert cycles["HostCall"] > 10 * cycles["Mul"]
+
+
 def test_exported_onnx_is_valid_and_keeps_the_weights_names(tmp_path, monkeypatch):
     monkeypatch.setenv("POPTORCH_EXPORT_PROTO_FILE", str(path := tmp_path / "model.onnx"))
     model, x = nn.Sequential(nn.Conv2d(2, 3, 1), nn.BatchNorm2d(3)).eval(), torch.randn(1, 2, 2, 2)
@@ -129,7 +142,7 @@ def test_exported_onnx_is_valid_and_keeps_the_weights_names(tmp_path, monkeypatc
         (lambda x: x[x > 0], "static shapes"),
         (lambda x: torch.linalg.eigvalsh(x), "Unsupported ops.*eigh"),
         (lambda x: poptorch.custom_op([x], "Cube", "com.acme", 1, [x]), "com.acme.Cube"),
-        (lambda x: poptorch.CPU(torch.sin, "sin")(x), "poptorch.CPU is not supported"),
+        (lambda x: poptorch.CPU(torch.sin, "f")(x) + poptorch.CPU(torch.cos, "f")(x), "have the ID 'f'"),
     ],
 )
 def test_what_the_device_cannot_run_is_named(function, message):

@@ -43,6 +43,7 @@ def test_outermost_loss_is_minimised_and_only_trainable_weights_move():
     [
         (lambda y: y.sum(), "Couldn't find a loss in graph"),
         (lambda y: F.l1_loss(y, y * 2) + F.mse_loss(y, y * 2), "Multiple independent losses"),
+        (lambda y: (loss := F.l1_loss(y, y * 2), loss + y.sum()), "several results that are computed from its loss"),
         (lambda y: poptorch.identity_loss(y, "max"), "Unsupported reduction type 'max'"),
         (
             lambda y: poptorch.identity_loss(poptorch.custom_op([y], "Det", "ai.onnx", 1, [y[0, 0]])[0], "none"),
@@ -54,6 +55,74 @@ def test_bad_losses_are_named(function, message):
     model = Module(lambda self: function(self.weight), weight=nn.Parameter(torch.eye(2)))
     with pytest.raises(poptorch.Error, match=message):
         poptorch.trainingModel(model)()
+
+
+def assert_trains_as_torch(model, data, options=None):
+    reference = copy.deepcopy(model)
+    optimizer, expected = (torch.optim.SGD(each.parameters(), 0.1, momentum=0.5) for each in (model, reference))
+    executor = poptorch.trainingModel(model, options, optimizer)
+    for batch in data:
+        executor(*batch)
+        torch_step(reference, expected, *batch)
+    assert_same_weights(model, reference)
+
+
+def test_what_the_model_makes_of_its_loss_is_minimised():
+    def forward(self, x, target):
+        losses = F.mse_loss(self.layer(x), target, reduction="none")
+        return losses.detach(), (losses * target.abs()).mean() + self.layer.weight.square().sum()
+
+    assert_trains_as_torch(Module(forward, layer=nn.Linear(4, 3)), batches(2))
+
+
+def test_weights_that_forward_reaches_by_other_ways_are_trained():
+    def forward(self, x, target):
+        self.calls.data = self.calls + 1
+        loss = F.mse_loss(self.net(x * self.listed[0])[:, :3], target)
+        return loss.exp(), loss
+
+    shared = nn.Linear(4, 4, bias=False)
+    net = nn.Sequential(shared, nn.BatchNorm1d(4, momentum=None), shared)
+    model = Module(forward, net=net, scale=nn.Parameter(torch.randn(4)), calls=torch.zeros(()))
+    model.listed = [model.scale]
+    assert_trains_as_torch(model, batches(3))
+
+
+@pytest.mark.parametrize("accumulation", [1, 2])
+def test_forward_may_change_a_trained_weight(accumulation):
+    def forward(self, indices):
+        self.layer.weight.data.clamp_(-0.3, 0.3)
+        return None, poptorch.identity_loss(self.layer(self.table(indices)).sin(), "mean")
+
+    options = poptorch.Options()
+    options.Training.gradientAccumulation(accumulation)
+    model = Module(forward, table=nn.Embedding(5, 4, max_norm=1), layer=nn.Linear(4, 3))
+    assert_trains_as_torch(model, torch.randint(5, (3, 1, 4)), options)
+
+
+def test_a_new_head_keeps_its_weights_and_the_old_one_gets_the_trained():
+    reference, (batch,) = copy.deepcopy(model := regression()), batches(1)
+    poptorch.trainingModel(model)(*batch)
+    torch_step(reference, torch.optim.SGD(reference.parameters(), lr=0.01), *batch)
+    old, model.net[2] = model.net[2], copy.deepcopy(new := nn.Linear(8, 3))
+    assert_same_weights(model.net, nn.Sequential(*reference.net[:2], new))
+    assert_same_weights(old, reference.net[2])
+
+
+def test_automatic_loss_scale_carries_on_from_a_checkpoint():
+    model, options, (batch,) = regression(nn.Linear(4, 3)), poptorch.Options(), batches(1)
+    options.Training.setAutomaticLossScaling(True)
+    options.anchorTensor("scaled", "Gradient___net.0.bias")
+    optimizer = poptorch.optim.SGD(model.parameters(), lr=0)
+    executor, gradients = poptorch.trainingModel(model, options, optimizer), []
+    executor(*batch)
+    saved = optimizer.state_dict()
+    for resumes in (False, False, True):
+        if resumes:
+            optimizer.load_state_dict(saved)
+        executor(*batch)
+        gradients.append(executor.getAnchoredTensor("scaled"))
+    assert_close(gradients[1:], [2 * gradients[0], gradients[0]])
 
 
 @pytest.fixture(scope="module")

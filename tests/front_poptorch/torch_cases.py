@@ -31,6 +31,7 @@ FAMILIES = {
         x.lerp(y, 0.3); torch.where(m, x, y); torch.where(m, 1.0, x); torch.where(m, 1, 0); x.masked_fill(m, -1e4)
         x.hypot(y); x.logaddexp(y); x.copysign(y); x.xlogy(p); x.isclose(y, atol=1); k << 2; j >> 1; m + m; m * m
         x.int() + 1; x.fmax(y); x.heaviside(y); m == (x > 0); m > (x > 0); j.int() // 2; k + 1.5; j % -3; j // -3
+        torch.stack([k.half(), x]); k.half() ** y; x.clone().fill_diagonal_(2); torch.tensor([[s, 2], [v[0], s]])
     """,
     "reductions": """
         x.sum(); x.sum(1); x.sum((0, 1), keepdim=True); m.sum(); k.sum(0); x.mean(); x.mean(-1, True); x.prod()
@@ -54,7 +55,7 @@ FAMILIES = {
         torch.kron(x, y); F.scaled_dot_product_attention(img, img, img)
         F.scaled_dot_product_attention(seq, seq, seq, is_causal=True)
         F.scaled_dot_product_attention(img, img, img, img[0, 0] > -1); torch.addbmm(x.T @ x, seq, seq.mT)
-        torch.cdist(x, y, 1)
+        torch.cdist(x, y, 1); x.T.cross(y.T, -1)
     """,
     "views": """
         x.view(-1); x.reshape(2, 6); img.flatten(1); x.unflatten(1, (2, 2)); img.permute(0, 2, 3, 1)

@@ -115,6 +115,7 @@ def noisy(device="tiny", **options):
         {},
         {"precision": "fp16", "stochastic_rounding": True},
         {"replicas": 2, "accumulate": 2, "train": "adam:shard_state"},
+        {"replicas": 2, "accumulate": 2, "train": {"optimiser": "adam", "replica_groups": {"w5": {"size": 1}}}},
     ],
 )
 def test_a_resumed_run_ends_with_the_same_bits(tmp_path, options):

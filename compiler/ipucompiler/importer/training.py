@@ -48,8 +48,8 @@ def prepare_training(
     for name in weights:
         if not is_float(scope[name].dtype):
             raise Error(f"{name!r} holds {scope[name].dtype}, and only floats can be trained.")
-        if name in updates:
-            raise Error(f"{name!r} cannot both be trained and take the value of {updates[name]!r}. Freeze it.")
+        if name in updates and (options.replicas > 1 or options.pipeline):
+            raise Error(f"with replicas or a pipeline, the model cannot change the trained weight {name!r}. Freeze it.")
     for name in (*weights, *(name for name in updates if name in scope)):
         graph.variables[name] = scope[name]
         scope[name].kind = Kind.VARIABLE

@@ -6,6 +6,7 @@ import numpy as np
 
 from ipucompiler.builder import Builder
 from ipucompiler.costs.exchange import exchange_cycles
+from ipucompiler.costs.links import cycles_of
 from ipucompiler.errors import Error
 from ipucompiler.formats import held_as, is_float, tile_bytes
 from ipucompiler.graph import Op, Tensor
@@ -34,6 +35,13 @@ def opaque(
     """
     takes = [x.dtype for x in inputs]
     return b.append("Opaque", inputs, function=function, takes=takes, gives=results, steps=steps, slope=slope).outputs
+
+
+def host_call(
+    b: Builder, function: Callable[..., Sequence[np.ndarray]], inputs: Sequence[Tensor], results: Results
+) -> list[Tensor]:
+    """As `opaque`, but the host runs the function, each time that the device comes to it."""
+    return b.append("HostCall", inputs, function=function, takes=[x.dtype for x in inputs], gives=results).outputs
 
 
 def lower_estimated(lowering: Lowering, op: Op, steps: float = 0) -> list[Placed]:
@@ -76,4 +84,13 @@ def _lower(lowering: Lowering, op: Op) -> list[Placed]:
     return lower_estimated(lowering, op, op.attrs["steps"])
 
 
+def _lower_host_call(lowering: Lowering, op: Op) -> list[Placed]:
+    """The tiles wait for the way there and the way back. The host's own work is not simulated."""
+    op.estimated = True
+    link, moved_bytes = lowering.device.host, sum(x.size * tile_bytes(x.dtype) for x in (*op.inputs, *op.outputs))
+    cycles = cycles_of(2 * link.latency_seconds + moved_bytes / link.bytes_per_second, lowering.device)
+    return lowering.compute_whole(op.type, [lowering.place(x) for x in op.inputs], cycles)
+
+
 register("Opaque", OpDefinition(_infer, _call, _lower, gradient=_gradient))
+register("HostCall", OpDefinition(_infer, _call, _lower_host_call, has_effect=True))

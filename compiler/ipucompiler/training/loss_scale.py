@@ -12,7 +12,7 @@ from ipucompiler.training.settings import AutomaticScaling
 from ipucompiler.training.step import TrainingStep
 from ipucompiler.training.weight_update import new_variable
 
-SCALE_FACTOR = "LossScaleFactor___"
+SCALE_FACTOR, UPDATES_AT_SCALE, LARGE_GRADIENTS = "LossScaleFactor___", "UpdatesAtScale___", "LargeGradients___"
 
 _LARGEST_SCALE_IN_HALF, _LARGEST_SCALE, _SMALLEST_SCALE = 2.0**15, 2.0**32, 2.0**-14
 
@@ -38,14 +38,14 @@ def adjust_scale(
         excess = b.add(excess, b.reduce("ReduceSum", b.flatten(b.cast(is_large, FLOAT)), [0]))
 
     b.origin, b.phase = origin, Phase.BACKWARD
-    held = new_variable(b, "LargeGradients___", (1,), FLOAT)
+    held = new_variable(b, LARGE_GRADIENTS, (1,), FLOAT)
     total = b.add(held, excess)
     if b.graph.defers_update:
         b.op("Assign", held, total)
         total = held
 
     b.phase = Phase.UPDATE
-    counter, factor = new_variable(b, "UpdatesAtScale___", (), FLOAT), b.graph.variables[SCALE_FACTOR]
+    counter, factor = new_variable(b, UPDATES_AT_SCALE, (), FLOAT), b.graph.variables[SCALE_FACTOR]
     count = b.op("Fmod", b.add(counter, 1), settings.period)
     is_due = b.op("Equal", count, 0)
     of_all = b.op("AllReduce", total, operator="sum", replicas=replicas) if replicas > 1 else total

@@ -1,6 +1,6 @@
 """The way from each gradient to its new weight: accumulate, reduce over replicas, clip, and apply the optimiser."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from functools import reduce
 
 from ipucompiler.builder import Builder
@@ -38,11 +38,14 @@ class _Updater:
         self.combined: set[WeightUpdate] = set()
 
     def run(self, gradients: Mapping[str, Tensor], tracked: Sequence[Tensor]) -> None:
+        changed = {} if self.graph.defers_update else self._take_assignments(gradients)
         first_new = len(self.graph.ops)
         updates = {
             name: WeightUpdate(self.builder, self.training, name, gradient, self.options.replicas, self._count_step)
             for name, gradient in gradients.items()
         }
+        for name, value in changed.items():
+            updates[name].weight = value
         clips = [
             [updates[name] for name in (updates if clip.weights is None else clip.weights) if name in updates]
             for clip in self.settings.all_clips
@@ -66,6 +69,13 @@ class _Updater:
             self._reduce(update)
             self._apply(update)
         self._run_early(first_new, {update.origin: update.variable for update in updates.values()}, gradients)
+
+    def _take_assignments(self, weights: Container[str]) -> dict[str, Tensor]:
+        """A variable is assigned once, so the update starts from what the forward pass would have stored in it."""
+        taken = [op for op in self.graph.ops if op.type == "Assign" and op.inputs[0].name in weights]
+        for op in taken:
+            self.graph.ops.remove(op)
+        return {op.inputs[0].name: op.inputs[1] for op in taken}
 
     def _count_step(self) -> Tensor:
         if not self.step:

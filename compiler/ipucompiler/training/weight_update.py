@@ -70,7 +70,8 @@ class WeightUpdate:
         offloaded = self.settings.offload_accumulators if kind == "Accumulator" else self.settings.offload_state
         variable.off_chip = offloaded and self.variable.size >= self.settings.min_offloaded_elements
         variable.like = self.weight
-        self.training.states[variable.name] = State(self.name, kind, scaling_power, self.weight is not self.variable)
+        is_shard = self.sharded and self.weight is not self.variable
+        self.training.states[variable.name] = State(self.name, kind, scaling_power, is_shard)
         return variable
 
     def assign(self, variable: Tensor, value: Tensor) -> Tensor:

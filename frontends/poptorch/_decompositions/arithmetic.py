@@ -139,6 +139,9 @@ for _reduction in (aten.amax, aten.amin, aten.argmax, aten.argmin):
 
 @decomposes(aten.linalg_vector_norm.default)
 def vector_norm(x: Tensor, ord: float = 2, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Tensor:
+    if 0 < ord < math.inf and ord not in (1, 2):  # The root's gradient is not finite at zero.
+        total = x.to(dtype or x.dtype).abs().pow(ord).sum(dim, keepdim)
+        return torch.where(total == 0, 0, torch.where(total == 0, 1, total).pow(1 / ord))
     return _over_all_dims(lambda flat, axis: torch.linalg.vector_norm(flat, ord, axis, dtype=dtype), x, dim, keepdim)
 
 

@@ -200,6 +200,14 @@ def searchsorted(
     return are_before.sum(-1, dtype=torch.int32 if out_int32 else torch.int64)
 
 
+@decomposes(aten.embedding_renorm.default)
+def embedding_renorm(table: Tensor, indices: Tensor, max_norm: float, norm_type: float) -> Tensor:
+    """The exporter lists the distinct indices, whose number is not static."""
+    rows = aten.embedding(table, indices.flatten())
+    norms = torch.linalg.vector_norm(rows, norm_type, 1, keepdim=True)
+    return table.index_copy(0, indices.flatten().long(), rows * torch.where(norms > max_norm, max_norm / norms, 1))
+
+
 @decomposes(aten.embedding_bag.padding_idx, aten.embedding_bag.default)
 def embedding_bag(
     table: Tensor,
@@ -219,7 +227,7 @@ def embedding_bag(
         rows = rows * per_sample_weights.unsqueeze(1)
     bags = bucketize(torch.arange(len(indices)), offsets, right=True) - 1
     if padding_idx is not None:
-        bags = bags.masked_fill(indices == padding_idx, count)
+        bags = bags.masked_fill(indices == padding_idx % len(table), count)
     empty = table.new_zeros(count + 1, table.shape[1])
     pooled = index_reduce(empty, 0, bags, rows, ("sum", "mean", "amax")[mode], include_self=False)
     return pooled[:count], bags, bags.clone(), bags.clone()
