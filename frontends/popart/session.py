@@ -1,6 +1,7 @@
 """Sessions: a model compiled for a device, with PopART's order of calls."""
 
 import math
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -103,8 +104,8 @@ class Session(SessionWeights, SessionReports):
         try:
             return self._executable.graph
         except NeedsValues as error:
-            cause = str(error).partition(" Run the model")[0]
-            raise popart_exception(f"{cause} A tensor that sets a shape must be of type Constant") from error
+            advice = "A tensor that sets a shape must be of type Constant."  # The compiler's is for its command line.
+            raise popart_exception(re.sub(r"Run the model[^.]*\.", advice, str(error)).rstrip(".")) from error
 
     def _host_anchors(self) -> dict[str, np.ndarray]:
         """The tensors that can be anchored, though it is the host that computes them."""
