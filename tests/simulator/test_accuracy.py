@@ -14,10 +14,10 @@ ALLOWED = {
     ("c600-resnet50", "throughput"): (0.10, 0.25, 0.25),
     ("c600-bert", "throughput"): (0.10, 0.25, 0.25),
     ("poplibs-gemm", "cycles"): (0.10, 0.30, 0.35),
-    ("poplibs-fc", "cycles"): (0.10, 0.40, 0.65),
+    ("poplibs-fc", "cycles"): (0.10, 0.25, 0.65),
     ("poplibs-conv", "cycles"): (0.10, 0.25, 1.2),
     ("poplibs-fc", "total_memory"): (0.20, 5, 10),
-    ("poplibs-conv", "total_memory"): (0.22, 0.55, 0.8),
+    ("poplibs-conv", "total_memory"): (0.20, 0.55, 0.8),
 }
 
 
