@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -15,6 +16,11 @@ if TYPE_CHECKING:
     from ipucompiler.training.step import TrainingStep
 
 Shape = tuple[int, ...]
+
+
+def readable(name: str) -> str:
+    """The compiler calls a tensor inside a node "node/Add:12". A reader is told "node (Add result)"."""
+    return re.sub(r"/(\w+):[\d.]+$", r" (\1 result)", name)
 
 
 class Kind(StrEnum):

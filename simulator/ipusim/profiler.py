@@ -175,5 +175,9 @@ def _at_peak(memory: IpuMemory, tile: int) -> dict[str, Any]:
     return {
         "peak_op": row_name(memory.steps[memory.peak_step[tile]].op),
         "bytes_by_kind": by_kind,
-        "largest": [{"name": buffer.name, "kind": str(buffer.use), "bytes": size} for size, buffer in largest if size],
+        "largest": [
+            {"name": ir.readable(buffer.name), "kind": str(buffer.use), "bytes": size}
+            for size, buffer in largest
+            if size
+        ],
     }

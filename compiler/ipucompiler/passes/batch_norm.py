@@ -16,9 +16,8 @@ def fold_batch_norm(graph: Graph) -> None:
         return op if op and len(readers[tensor]) <= 1 and op.inputs[1].kind is Kind.CONSTANT else None
 
     def fold(builder: Builder, shift: Op) -> Tensor | None:
-        if (shift.type, shift.origin.type) != ("Add", "BatchNormalization") or shift.inputs[
-            1
-        ].kind is not Kind.CONSTANT:
+        is_shift = (shift.type, shift.origin.type) == ("Add", "BatchNormalization")
+        if not is_shift or shift.inputs[1].kind is not Kind.CONSTANT:
             return None
         scale = only_feeds_next(shift.inputs[0], "Mul")
         bias = scale and only_feeds_next(scale.inputs[0], "Add")

@@ -1,11 +1,7 @@
 """Names for what lies in memory, as a reader of the model would put them."""
 
-import re
-
+from ipucompiler.graph import readable
 from ipucompiler.program import Buffer, Exchange, Placed, Program, Step, Use
-
-_MADE_UP = re.compile(r"/(\w+):[\d.]+$")
-"""How the compiler's name for a tensor inside a node ends."""
 
 
 class Names:
@@ -16,12 +12,12 @@ class Names:
         self._written: dict[Buffer, str] = {}
 
     def of_buffer(self, buffer: Buffer) -> str:
-        return self._written.get(buffer) or _readable(buffer.name)
+        return self._written.get(buffer) or readable(buffer.name)
 
     def of(self, placed: Placed) -> str:
         """A view that the model does not name goes by what it looks at."""
-        if placed in self._tensors and not _MADE_UP.search(self._tensors[placed]):
-            return self._tensors[placed]
+        if (name := self._tensors.get(placed)) and readable(name) == name:
+            return name
         return " + ".join(dict.fromkeys(map(self.of_buffer, placed.buffers)))
 
     def note_writes(self, step: Step) -> None:
@@ -31,10 +27,6 @@ class Names:
                 name = f"copy of {self.of(step.reads[at])}"
                 self._written |= {buffer: name for buffer in placed.buffers if buffer.use is Use.TEMPORARIES}
             elif placed in self._tensors:
-                self._written |= dict.fromkeys(placed.buffers, _readable(self._tensors[placed]))
+                self._written |= dict.fromkeys(placed.buffers, readable(self._tensors[placed]))
             elif step.op.plan and len(placed.shape) > step.op.output.rank:
                 self._written |= dict.fromkeys(placed.buffers, f"partial sums of {step.op.name}")
-
-
-def _readable(name: str) -> str:
-    return _MADE_UP.sub(r" (\1 result)", name)
