@@ -1,10 +1,12 @@
 """What torch's autograd would know and the exporter forgets: which results are losses, and where gradients stop."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch._subclasses.fake_tensor import is_fake
 from torch.overrides import TorchFunctionMode, redispatch_function
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -17,6 +19,7 @@ from poptorch.errors import not_supported
 _LOSSES = {getattr(F, name) for name in dir(F) if name.endswith("_loss")} | functions_named(
     "cross_entropy binary_cross_entropy binary_cross_entropy_with_logits kl_div"
 )
+_READING_VALUES = functions_named("tensor new_tensor item tolist")
 _SET_DATA = torch.Tensor.data.__set__  # type: ignore[attr-defined]
 _SMALLEST_VARIANCE = 1e-12
 """Where torch cuts off the gradient of a binary cross entropy."""
@@ -27,8 +30,9 @@ class GradientSemantics(TorchFunctionMode):
         super().__init__()
         self._trace = trace
         self._detached_views = WeakIdKeyDictionary()
+        """Whether each comes from `.data`, rather than from `detach`."""
         self._replacements: dict[Any, Callable[..., Any]] = {
-            torch.Tensor.data.__get__: self._detached,  # type: ignore[attr-defined]
+            torch.Tensor.data.__get__: functools.partial(self._detached, is_data=True),  # type: ignore[attr-defined]
             **dict.fromkeys(functions_named("detach"), self._detached),
             **dict.fromkeys(functions_named("detach_"), self._detach_in_place),
             F.embedding: self._embedding,
@@ -44,16 +48,17 @@ class GradientSemantics(TorchFunctionMode):
         if func is F.gumbel_softmax:
             with self:  # It detaches, which a mode sees only if it stays on.
                 return redispatch_function(func, types, tuple(args), dict(kwargs))
-        target = args[0] if args and isinstance(args[0], torch.Tensor) else None
-        is_hidden = target is not None and target in self._detached_views
+        if func in _READING_VALUES:
+            args = [self._detached(arg) if is_fake(arg) else arg for arg in args]
+        is_data = self._detached_views.get(args[0]) if args and isinstance(args[0], torch.Tensor) else None
         if func in self._replacements:
             result = self._replacements[func](*args, **kwargs)
-        elif func == _SET_DATA or (is_in_place(func) and (is_hidden or not self._trace.context.has_gradient)):
+        elif func == _SET_DATA or (is_in_place(func) and self._is_unseen(args, is_data)):
             result = self._written_unseen(func, args, kwargs)
         else:
             result = func(*args, **kwargs)
-        if is_hidden and isinstance(result, torch.Tensor) and result._is_view():
-            self._detached_views[result] = True
+        if is_data is not None and isinstance(result, torch.Tensor) and result._is_view():
+            self._detached_views.setdefault(result, is_data)
         return marked_as_loss(result) if func in _LOSSES else result
 
     def _follow_grad_mode(self) -> None:
@@ -61,6 +66,13 @@ class GradientSemantics(TorchFunctionMode):
         is_in_function = not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
         if (has_gradient := torch.is_grad_enabled() or is_in_function) != self._trace.context.has_gradient:
             self._trace.change(has_gradient=has_gradient)
+
+    def _is_unseen(self, args: Sequence[Any], is_data: bool | None) -> bool:
+        """After `z = y.detach(); z += x` only one of y and z can keep its gradient. Unless y is a weight, z does."""
+        if is_data is None or not self._trace.context.has_gradient:
+            return not self._trace.context.has_gradient
+        takes_floats = any(isinstance(arg, torch.Tensor) and arg.is_floating_point() for arg in args[1:])
+        return is_data or isinstance(args[0]._base, torch.nn.Parameter) or not takes_floats
 
     def _written_unseen(self, write: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Autograd does not see a write to `.data` or under `no_grad`, so the tensor's gradient passes it unchanged."""
@@ -75,10 +87,10 @@ class GradientSemantics(TorchFunctionMode):
             whole.copy_(with_gradient(self._trace, [whole], [before], lambda gradients: gradients)[0])
         return result
 
-    def _detached(self, tensor: torch.Tensor) -> torch.Tensor:
+    def _detached(self, tensor: torch.Tensor, is_data: bool = False) -> torch.Tensor:
         with self._trace.changed(has_gradient=False):
             view = torch.ops.aten.alias(tensor)
-        self._detached_views[view] = True
+        self._detached_views[view] = is_data
         return view
 
     def _detach_in_place(self, tensor: torch.Tensor) -> torch.Tensor:

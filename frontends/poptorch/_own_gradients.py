@@ -90,6 +90,6 @@ def _apply(function: Any, *args: Any, **kwargs: Any) -> Any:
         ]
 
     for at, copy in zip(chosen, with_gradient(trace, [results[at] for at in chosen], sources, backward), strict=True):
-        is_dirty = any(results[at] is tensor for tensor in context.dirty_tensors)
+        is_dirty = id(results[at]) in map(id, context.dirty_tensors)
         results[at] = results[at].copy_(copy) if is_dirty else copy
     return tuple(results) if isinstance(returned, tuple) else results[0]

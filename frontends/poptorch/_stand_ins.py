@@ -11,6 +11,8 @@ from poptorch import _trees
 from poptorch._captured import module_state
 from poptorch.errors import Error
 
+_REQUIRES_GRAD = torch.Tensor.requires_grad.__get__  # type: ignore[attr-defined]
+
 
 class StandIns(TorchFunctionMode):
     """As a mode, it catches the weights that `forward` reaches by another way, such as a list or a closure."""
@@ -19,10 +21,15 @@ class StandIns(TorchFunctionMode):
         super().__init__()
         self._module = module
         self._by_id = {id(tensor): traced[name] for name, tensor in module_state(module).items()}
+        self._requires_grad = {id(traced[name]): x.requires_grad for name, x in module.named_parameters()}
+        for name, _ in module.named_parameters():
+            vars(traced[name])["_is_param"] = True  # How torch makes other tensors instances of Parameter.
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
+        if func == _REQUIRES_GRAD and self._requires_grad.get(id(self.traced(args[0]))):
+            return True
         return func(*map(self.traced, args), **{key: self.traced(value) for key, value in (kwargs or {}).items()})
 
     def traced(self, value: Any) -> Any:

@@ -45,11 +45,21 @@ class Weights:
         """The tensors that the device's weights came from. A layer that has since replaced one is left alone."""
         self._look_up(captured.weights)
         self.upload(list(captured.replica_groups))
+        self._separate_memory()
 
     def _look_up(self, names: list[str]) -> dict[str, torch.Tensor]:
         tensors = _host_tensors(self._module, names)
         self._known |= tensors
         return tensors
+
+    def _separate_memory(self) -> None:
+        """The device has a copy of each weight, so on the host one's new values would overwrite another's."""
+        changing, owners = {*self._learnt, *self._captured.updates}, dict[int, str]()
+        for name, tensor in self._known.items():
+            owner = owners.setdefault(tensor.data_ptr(), name)
+            if owner != name and tensor.numel() and not changing.isdisjoint((owner, name)):
+                tensor.data = tensor.detach().clone()
+                logger.warning("'%s' no longer shares memory with '%s'. To tie them, use one tensor.", name, owner)
 
     def _follow_buffers(self) -> None:
         """`half()` and its like give a module new buffers, but keep its parameters."""

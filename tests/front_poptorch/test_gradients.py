@@ -31,6 +31,7 @@ EXPRESSIONS = {
         x * x.detach(); x * x.data; x * (x * 2).detach_(); x[1].detach() * x; x * torch.no_grad()(torch.clone)(x)
         x * torch.inference_mode()(torch.sin)(x).clone(); poptorch.for_loop(2, lambda a: a * a.detach() + y, [x])
         poptorch.cond(s > 0, lambda a: a * y, [x], torch.sin, [x]); poptorch.dynamic_slice(x, 1, i[:1], 2)
+        x * s.item(); (x * 2).detach().add_(y); x * (1 + x.requires_grad + isinstance(x, torch.nn.Parameter))
     """,
 }
 

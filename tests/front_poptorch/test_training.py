@@ -109,6 +109,15 @@ def test_a_new_head_keeps_its_weights_and_the_old_one_gets_the_trained():
     assert_same_weights(old, reference.net[2])
 
 
+def test_parameters_in_one_memory_each_keep_what_they_learn(capsys):
+    start = torch.ones(2)
+    weights = {name: nn.Parameter(start) for name in "ab"}
+    model = Module(lambda self: poptorch.identity_loss(self.a - self.b, "sum"), **weights)
+    poptorch.trainingModel(model)()
+    assert_close((model.a.data, model.b.data), (torch.full((2,), 0.99), torch.full((2,), 1.01)))
+    assert "'b' no longer shares memory with 'a'" in capsys.readouterr().err
+
+
 def test_automatic_loss_scale_carries_on_from_a_checkpoint():
     model, options, (batch,) = regression(nn.Linear(4, 3)), poptorch.Options(), batches(1)
     options.Training.setAutomaticLossScaling(True)

@@ -43,7 +43,7 @@ FAMILIES = {
         x.topk(2, 0, largest=False); x.median(1); x.median(); x.kthvalue(2); x.softmax(0); x.log_softmax(-1); x.dist(y)
         x.nansum(); x.trace(); s.sum(); s.max(); s.mean(); x.sum(dtype=torch.int32); x.logcumsumexp(1); x.amax()
         x.argmax(keepdim=True); x.norm(1.5, keepdim=True); F.pdist(x); k.max(1).values; x.sort(stable=True); x.diff()
-        s.argmax(); k.prod()
+        s.argmax(); k.prod(); k.mean(0, dtype=torch.float); k.softmax(1, torch.float); x.clamp(0, 0.5); j // 2.5
     """,
     "products": """
         x @ y.T; v @ v; x @ v; v @ x.T; seq @ seq.mT; img @ img; x.mm(y.t()); seq.bmm(seq.mT); x.mv(v); v.dot(v)

@@ -11,7 +11,7 @@ __all__ = ["LEFT_TO_TORCH", "TABLE", "arithmetic", "indexing", "layers"]
 LEFT_TO_TORCH = frozenset(
     """
     atleast_1d atleast_2d atleast_3d hstack vstack broadcast_tensors meshgrid chunk conv1d conv2d conv3d
-    cross_entropy_loss nll_loss nll_loss_forward log_sigmoid stack cross
+    cross_entropy_loss nll_loss nll_loss_forward log_sigmoid stack cross softmax log_softmax
     """.split()
 )
 """Ops for which torch's own decomposition is the better one."""

@@ -14,7 +14,7 @@ from poptorch._tracing import GRAPHCORE_DOMAIN, emit
 
 def _device_op(op_type: str, *operands: Tensor) -> Tensor:
     """The device has these, and the exporter's formulas for them lose precision or special cases."""
-    dtype = functools.reduce(torch.promote_types, (operand.dtype for operand in operands))
+    dtype = torch.result_type(operands[0], operands[-1])
     floats = [operand.to(dtype if dtype.is_floating_point else torch.float32) for operand in operands]
     return emit(GRAPHCORE_DOMAIN, op_type, floats, torch.broadcast_tensors(*floats)[:1])[0]
 
@@ -35,11 +35,30 @@ def add_booleans(x: Tensor, y: Any, alpha: float = 1) -> Tensor:
     return x.logical_or(y) if are_booleans else NotImplemented
 
 
-@decomposes(aten.pow.Tensor_Tensor)
-def power(x: Tensor, y: Tensor) -> Tensor:
-    """The exporter keeps the type of the base."""
+def _in_result_type(function: Callable[..., Tensor], x: Tensor, y: Any) -> Tensor:
+    """The exporter keeps the type of the first operand, or fails."""
     dtype = torch.result_type(x, y)
-    return NotImplemented if x.dtype == y.dtype else x.to(dtype).pow(y.to(dtype))
+    if x.dtype == dtype == getattr(y, "dtype", dtype):
+        return NotImplemented
+    return function(x.to(dtype), y.to(dtype) if isinstance(y, Tensor) else y)
+
+
+for _function in (aten.pow.Tensor_Tensor, aten.pow.Tensor_Scalar, aten.floor_divide.default):
+    TABLE[_function] = functools.partial(_in_result_type, _function)
+
+
+@decomposes(aten.clamp.default)
+def clamp(x: Tensor, min: float | None = None, max: float | None = None) -> Tensor:
+    """The exporter fails if one bound is an int and the other a float."""
+    if min is None or max is None or type(min) is type(max):
+        return NotImplemented
+    return x.clamp(float(min), float(max))
+
+
+@decomposes(aten.mean.dim)
+def mean(x: Tensor, dim: Any, keepdim: bool = False, dtype: torch.dtype | None = None) -> Tensor:
+    """The exporter casts the result, where torch casts the input."""
+    return NotImplemented if dtype is None else x.to(dtype).mean(dim, keepdim)
 
 
 @decomposes(prims.hypot.default)
