@@ -1,5 +1,7 @@
 """What exporters and editors leave in a model, and what is refused."""
 
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +12,6 @@ from onnx import helper, parser
 import ipusim
 import ipusim.backend
 from ipucompiler.importer import model_files
-from ipucompiler.importer.op_table import op_table
 from oracles import Net, assert_match, onnxruntime_outputs
 
 F = np.float32
@@ -170,4 +171,7 @@ def test_onnx_s_runner_drives_the_backend():
 
 
 def test_the_docs_list_every_op():
-    assert op_table() in (Path(__file__).parents[2] / "docs" / "ops.md").read_text()
+    # In a process of its own, without the ops that other tests register.
+    table = subprocess.check_output([sys.executable, "-m", "ipucompiler.importer.op_table"], text=True)
+    assert "| ai.onnx | native |" in table
+    assert table in (Path(__file__).parents[2] / "docs" / "ops.md").read_text()
