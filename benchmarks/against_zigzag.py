@@ -1,4 +1,4 @@
-"""ResNet-50 at batch 1 on a whole mk2, beside ZigZag on the same ONNX file. Takes about three minutes."""
+"""ResNet-50 at batch 1 on a whole mk2, beside ZigZag on the same ONNX file. Takes about four minutes."""
 
 import statistics
 import sys
@@ -25,7 +25,8 @@ def main() -> None:
         f"whole process: {whole:.2f} s against {peer.whole_process:.0f} s, {peer.whole_process / whole:.0f}x (goal 50x)"
     )
     print(f"in process:    {cold:.3f} s against {peer.in_process:.0f} s, {peer.in_process / cold:.0f}x (goal 200x)")
-    print(f"peak memory:   {max(run.peak_mib for run in runs):.0f} MiB (goal 300 MiB)")
+    peak = max(run.peak_mib for run in runs)
+    print(f"peak memory:   {peak:.0f} MiB, {peak - RESNET50.stat().st_size / 2**20:.0f} beyond the file (goal 300)")
     print(f"--help:        {help_seconds:.2f} s, {help_seconds / whole:.0%} of a run (goal 25%)")
 
 

@@ -4,6 +4,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -29,10 +30,12 @@ class Seconds(NamedTuple):
     in_process: float
 
 
-def with_batch_of_one(model: onnx.ModelProto) -> onnx.ModelProto:
+def save_resnet50() -> None:
+    model = to_onnx("resnet50")
     for declared in (*model.graph.input, *model.graph.output):
         declared.type.tensor_type.shape.dim[0].dim_value = 1
-    return model
+    # ZigZag reads each layer's shape from the file.
+    onnx.save(onnx.shape_inference.infer_shapes(model), RESNET50)
 
 
 def time_zigzag() -> Seconds:
@@ -42,8 +45,9 @@ def time_zigzag() -> Seconds:
         subprocess.run([sys.executable, "-m", "venv", VENV], check=True)
         subprocess.run([python, "-m", "pip", "install", "--quiet", "zigzag-dse"], check=True)
         (VENV / "ready").touch()
-    # ZigZag reads each layer's shape from the file.
-    onnx.save(onnx.shape_inference.infer_shapes(with_batch_of_one(to_onnx("resnet50"))), RESNET50)
+    # This process stays small, because Linux starts a child's peak memory at its parent's.
+    with ProcessPoolExecutor(1) as pool:
+        pool.submit(save_resnet50).result()
     with tempfile.TemporaryDirectory() as scratch:
         start = time.perf_counter()
         done = subprocess.run(
